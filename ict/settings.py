@@ -231,8 +231,9 @@ class QuestionSettings(Output):
 class TransferSettings(ModelSettings):
     steering: Name = Field(description="Steering file, shipped name or hub id.")
     out: Path = Field(description="The steering file to write.")
-    images: Path | None = option(None, "Unlabelled photos to learn a map on. Needed when the geometries differ.")
-    limit: int | None = option(None, "Use this many photos, drawn by the seed.", ge=1)
+    images: Path | None = option(None, "Unlabelled photos to learn on. Needed when the geometries differ.")
+    limit: int | None = option(None, "Use this many photos, drawn by the seed. Default: 200.", ge=1)
+    epochs: int = option(3, "Passes of imitation over the photos.", ge=1)
     replace: bool = option(False, "Rename a file made with other settings to NAME.earlier-N, instead of stopping.")
 
 

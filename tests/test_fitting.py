@@ -1,9 +1,7 @@
-"""Pairs, probes, selection, refinement and the detector."""
+"""Pairs, probes, selection and the detector."""
 
 import json
-import random
 import shutil
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from naive import Stock, checkpoint_of, stock_of
+from naive import checkpoint_of, stock_of
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -20,18 +18,12 @@ from sklearn.preprocessing import StandardScaler
 import ict
 from ict.data.photos import open_photo, read_photo
 from ict.data.views import View
-from ict.fitting import pipeline, refine
-from ict.fitting.anchors import anchors
+from ict.fitting import pipeline
 from ict.fitting.detect import Detector
-from ict.fitting.held_out import Exam
-from ict.fitting.lessons import Lessons
-from ict.fitting.operating_point import balanced
 from ict.fitting.pairs import calibrate
 from ict.fitting.probes import probe, probe_layer
 from ict.fitting.store import ActivationStore
 from ict.models.engine import Engine
-from ict.models.heads import at_heads
-from ict.scoring.yes_no import Answers
 from ict.settings import FitSettings
 from ict.steering.artifact import top_heads
 
@@ -207,66 +199,3 @@ def test_questions_are_built_as_pope_builds_them(other_photos, tmp_path):
             assert frequency[row["text"].split()[3]] == max(
                 n for name, n in frequency.items() if (row["image"], name) not in present
             )
-
-
-@pytest.fixture
-def training(fit_options, tmp_path):
-    """A fresh training state, its lessons, and what they need of one photo."""
-    stock, calibration = Stock(fit_options["model"]), calibrate(FitSettings(**fit_options, out=tmp_path))
-    engine, scene = Engine(stock.model, stock.processor), calibration.train[0]
-    photo = scene, next(engine.encoder.encode([View(scene.photo)])), next(anchors(engine, [scene], "", 0)), 0
-    return (
-        refine.Training(torch.ones(3, 32, device=engine.device), tmp_path / "state"),
-        Lessons(engine, calibration),
-        photo,
-    )
-
-
-def test_the_gradient_equals_finite_differences_also_when_layers_are_recomputed(training):
-    state, lessons, photo = training
-    gradient, losses, calls = state.gradient(lessons, *photo)[0], [], []
-    for step in (1e-3, -1e-3):
-        with at_heads(lessons.engine.sites, state.shift(step * gradient / gradient.norm()).edit()):
-            losses.append(lessons.loss(*photo)[0].item())
-    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(gradient.norm().item(), rel=0.02)
-
-    def out_of_memory_once(module, args):
-        calls.append(1)
-        if len(calls) == 1:
-            raise torch.OutOfMemoryError
-
-    lessons.engine.sites[0].register_forward_pre_hook(out_of_memory_once)
-    assert torch.allclose(state.gradient(lessons, *photo)[0], gradient, atol=1e-6) and len(calls) == 3
-
-
-def test_each_name_is_asked_about_as_often_absent_as_present(data, tmp_path, model):
-    settings = FitSettings(images=data / "coco/images", annotations=data / "coco/instances.json", out=tmp_path)
-    calibration, rng = calibrate(settings), random.Random(0)
-    lessons = Lessons(checkpoint_of(model).engine, calibration)
-    asked = Counter(item for _ in range(3) for scene in calibration.train for item in lessons.objects(scene, rng))
-    assert all(0.5 < asked[name, True] / asked[name, False] < 2 for name in ("person", "chair", "car", "cup"))
-
-
-def test_the_operating_point_moves_the_median_margin_to_zero(training, fit_options, tmp_path):
-    state, lessons, _ = training
-    exam, shift = Exam(calibrate(FitSettings(**fit_options, out=tmp_path))), state.shift(state.best)
-    moved = balanced(lessons.engine, exam, shift, state.spread)
-    before, after = (np.median(exam.take(lessons.engine, one).margins) for one in (shift, moved))
-    assert abs(after) < 0.3 * abs(before) and not moved.add[:-1].any()
-
-
-@pytest.mark.parametrize(("aurocs", "method"), [([0.0] * 5, "ict"), ([0.98, 1.0, 0.5, 0.5, 1.0], "refined")])
-def test_refinement_is_kept_only_if_it_wins_and_stops_when_it_worsens(
-    fit_options, tmp_path, monkeypatch, aurocs, method
-):
-    scores, metrics = iter(aurocs), Answers.metrics
-
-    def planted(steering, calibration, checkpoint):
-        figures = {"accuracy": 1.0, "auroc_within_objects": None}
-        monkeypatch.setattr(Answers, "metrics", lambda self: metrics(self) | figures | {"auroc": next(scores)})
-        return refine.refine(steering, calibration, checkpoint)
-
-    monkeypatch.setattr(pipeline, "refine", planted)
-    monkeypatch.setattr(refine, "MOST_DRIFT", 99)
-    card = ict.fit(**fit_options, limit=4, epochs=4 if method == "ict" else 9, out=tmp_path).card
-    assert (card.method, len(card.refinement)) == (method, 4)

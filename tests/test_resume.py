@@ -34,11 +34,11 @@ def doomed_job(harm, countdown, cache, *arguments):
     """The job, struck at its nth write of any kind: a line of a journal, or a file about to get its name."""
     import torch
 
-    from ict.fitting import capture, refine
+    from ict.fitting import capture, training
 
     torch.set_num_threads(1)
     os.environ["ICT_CACHE"] = cache
-    capture.SHARD_SECONDS = refine.SAVE_SECONDS = 0
+    capture.SHARD_SECONDS = training.SAVE_SECONDS = 0
     left, fsync = [countdown], os.fsync
 
     def tick():

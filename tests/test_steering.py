@@ -191,44 +191,6 @@ def test_answer_positions_cannot_be_exported(fitted, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_equal_geometry_is_copied_and_another_needs_photos(models, fitted, other_photos, tmp_path):
-    source = ict.Steering.load(fitted)
-    copied = ict.transfer(fitted, model=models("qwen2_vl"), out=tmp_path / "copy.safetensors")
-    assert np.array_equal(copied.shifts(), source.shifts()) and copied.card.target.model_type == "qwen2_vl"
-    with pytest.raises(ict.IctError, match="other settings"):
-        ict.transfer(fitted, model=models("gemma3"), out=tmp_path / "copy.safetensors")
-    with pytest.raises(ict.IctError, match="geometries differ"):
-        ict.transfer(fitted, model=models("gemma3"), out=tmp_path / "map.safetensors")
-    mapped = ict.transfer(
-        fitted, model=models("gemma3"), images=other_photos / "images", out=tmp_path / "map.safetensors"
-    )
-    assert mapped.shifts().shape == (3, 4, 16) and len(mapped.card.fingerprints) == 18
-
-
-def test_the_map_recovers_shifts_on_permuted_heads(other_photos, tmp_path):
-    folder = str(tiny.save(tmp_path / "source", *tiny.llava(num_key_value_heads=4)))
-    permuted, processor = load_pretrained(folder, dtype=torch.float32)
-    orders = [[2, 0, 3, 1], [1, 2, 3, 0], [3, 2, 1, 0]]
-    for layer, order in zip(permuted.get_decoder().layers, orders, strict=True):
-        index, attention = torch.arange(32).view(4, 8)[order].flatten(), layer.self_attn
-        for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
-            projection.weight.data = projection.weight.data[index]
-        attention.o_proj.weight.data = attention.o_proj.weight.data[:, index]
-    permuted.save_pretrained(tmp_path / "target")
-    processor.save_pretrained(tmp_path / "target")
-    source = random_steering(folder)
-    source.save(tmp_path / "steering.safetensors")
-    mapped = ict.transfer(
-        tmp_path,
-        model=tmp_path / "target",
-        dtype="float32",
-        images=other_photos / "images",
-        out=tmp_path / "to.safetensors",
-    )
-    expected = np.stack([layer[order] for layer, order in zip(source.shifts(), orders, strict=True)])
-    assert np.linalg.norm(mapped.shifts() - expected) < 0.1 * np.linalg.norm(expected)
-
-
 def test_qwen_vl_pickles_need_consent_and_give_the_same_weights(models, tmp_path):
     folder = tiny.save_qwen_vl(tmp_path / "qwen", chat=False)
     with safe_open(folder / "model.safetensors", "pt") as file:

@@ -60,6 +60,8 @@ def steering(shown: Steering, heads: bool = False) -> None:
     if card.held_out:
         print("On the held-out calibration photos, where the settings were also chosen:")
         entries("method", card.held_out, "n accuracy yes_ratio auroc auroc_within_objects")
+    if card.captions:
+        entries("captions", card.captions, "invented_objects missed_objects repetition")
 
 
 def result(value: Any) -> None:

@@ -17,6 +17,7 @@ COCO_NAMES = (  # noqa: SIM905
 ).split(",")
 
 # What people, and models, commonly write for a name. Refinement reads captions with these.
+# "Table" and "desk" are left out: COCO boxes dining tables only, so most true mentions would count as invented.
 EVERYDAY = {
     "person": "people,man,woman,boy,girl,child,player,individual,pedestrian,passenger,lady",
     "bicycle": "bike",
@@ -37,7 +38,6 @@ EVERYDAY = {
     "donut": "doughnut",
     "chair": "stool,seat",
     "couch": "sofa",
-    "dining table": "table,desk",
     "tv": "television,monitor",
     "laptop": "computer",
     "cell phone": "phone,smartphone",

@@ -1,7 +1,8 @@
-"""What the unsteered model says about each photo. Refinement holds the steered one near it."""
+"""What the unsteered model says about each photo. Training holds the steered one near it."""
 
 import random
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from ict.data.coco import Scene
 from ict.data.objects import with_article
 from ict.data.polling import rng_for
 from ict.data.views import View
+from ict.decoding.answering import GENERATED_TOGETHER
 from ict.decoding.loop import Request, generate
 from ict.models.encoder import Prefix
 from ict.models.engine import Engine
 from ict.models.rows import Row
+from ict.runs import journal
 from ict.settings import CAPTION_PROMPT, Method
 
 CAPTION_PROMPTS = (CAPTION_PROMPT, CAPTION_PROMPT, "Describe this photo.", "What is in this picture?")
@@ -63,3 +66,20 @@ def anchors(engine: Engine, scenes: Sequence[Scene], suffix: str, seed: int) -> 
             "log_p": log_p.double().round(decimals=6).tolist(),
             "margins": dict(zip(questions, engine.margin_of(torch.cat(answers)).tolist(), strict=True)),
         }
+
+
+def in_batches(scenes: Sequence[Scene]) -> dict[str, Sequence[Scene]]:
+    """A journal's units of captioning. They are fixed, so a resumed or divided run rounds as an unbroken one does."""
+    starts = range(0, len(scenes), GENERATED_TOGETHER)
+    return {str(start): scenes[start : start + GENERATED_TOGETHER] for start in starts}
+
+
+def anchors_by_photo(
+    engine: Engine, scenes: Sequence[Scene], suffix: str, seed: int, folder: Path
+) -> dict[str, Anchor]:
+    def work(todo: list[Sequence[Scene]]) -> Iterator[dict[str, Anchor]]:
+        for batch in todo:
+            yield dict(zip((scene.photo.digest for scene in batch), anchors(engine, batch, suffix, seed), strict=True))
+
+    done = journal.complete(folder, in_batches(scenes), work, "Captioning")
+    return {photo: anchor for batch in done.values() for photo, anchor in batch.items()}

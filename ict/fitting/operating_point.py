@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +15,13 @@ from ict.models.heads import Shift, at_heads
 PHOTOS = 8  # the direction hardly depends on the photo
 
 
-def balanced(engine: Engine, exam: Exam, shift: Shift, spread: Tensor) -> Shift:
+def balanced(engine: Engine, exam: Exam, shift: Shift, spread: Tensor, median: float) -> Shift:
     """The shift, changed so that it says yes to half the held-out questions, of which half are true.
 
-    Only the last layer changes, along the margin's gradient. That moves yes against no, and little else.
+    `median` is their margin's now. Only the last layer changes, along the margin's gradient. That moves yes against
+    no, and little else.
     """
-    margins, scenes = exam.take(engine, shift).margins, exam.scenes[:PHOTOS]
-    assert margins is not None
+    scenes = exam.scenes[:PHOTOS]
     step, slope = torch.zeros_like(spread[-1], requires_grad=True), torch.zeros_like(spread[-1])
 
     def moved(by: Tensor) -> Shift:
@@ -33,4 +32,4 @@ def balanced(engine: Engine, exam: Exam, shift: Shift, spread: Tensor) -> Shift:
         with at_heads(engine.sites, moved(step).edit()):
             margin = engine.margin_of(torch.cat(read_along(engine, prefix, texts))).mean()
             slope += torch.autograd.grad(margin, step)[0] / len(scenes)
-    return moved(-float(np.median(margins)) * slope / slope.square().sum().clamp_min(1e-12))
+    return moved(-median * slope / slope.square().sum().clamp_min(1e-12))

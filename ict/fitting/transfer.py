@@ -1,110 +1,116 @@
-"""Carrying a steering to another model: a copy, or a map learned on unlabelled photos."""
+"""Carrying a steering to another model: by a copy, or on unlabelled photos by a map or by imitation."""
 
+import gc
+import shutil
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from ict.data.objects import COCO_NAMES
 from ict.data.photos import Photo, PhotoFolder, read_photos
-from ict.data.polling import drawn, question_about, rng_for
-from ict.data.views import View
+from ict.data.polling import drawn
 from ict.errors import IctError
-from ict.models.engine import Engine
+from ict.fitting.imitation import imitate, margins, opinions
+from ict.fitting.mapping import activations, carry
+from ict.models.heads import Shift
 from ict.models.loading import Checkpoint
 from ict.runs import workers
 from ict.runs.files import digest
+from ict.runs.folder import locked
 from ict.settings import ModelSettings, TransferSettings
 from ict.steering.artifact import Steering
-from ict.steering.hooks import as_shift, check_model
+from ict.steering.hooks import as_arrays, as_shift, check_model
 from ict.steering.target import describe
 
-PHOTOS, QUESTIONS = 200, 12
-RIDGE = 1e-3  # as a share of the mean variance
+PHOTOS, MAP_PHOTOS, TRIAL_PHOTOS = 200, 100, 16
+FAITHFUL = 0.25  # a map is kept if it leaves this share of the gap between the target and the steered source
 
 
-def activations(engine: Engine, photos: Sequence[Photo], suffix: str, seed: int) -> Tensor:
-    """[photos × questions, layers, heads × width]. No one needs to know the questions' answers."""
-    rows = []
-    prefixes = workers.progress(engine.encoder.encode(map(View, photos)), len(photos), "Reading activations")
-    for photo, prefix in zip(photos, prefixes, strict=True):
-        names = rng_for(photo.name, "transfer", seed).sample(COCO_NAMES, QUESTIONS)
-        rows.append(engine.head_outputs(prefix, [question_about(name) + suffix for name in names]).flatten(2).cpu())
-    return torch.cat(rows)
+def _photos(settings: TransferSettings) -> list[Photo]:
+    if not settings.images:
+        return []
+    paths = PhotoFolder(settings.images).paths
+    chosen = read_photos({name: paths[name] for name in drawn(paths, settings.seed, settings.limit or PHOTOS)})
+    photos = list({photo.digest: photo for photo in chosen.values()}.values())
+    if len(photos) < 2:
+        raise IctError(f"Transfer needs at least two different photos; {settings.images} has {len(photos)}.")
+    return photos
 
 
-def carry(shifts: Tensor, source: Tensor, target: Tensor, ridge: float = RIDGE) -> Tensor:
-    """Each layer's shift through a ridge regression onto the target's layer at the same relative depth.
+def _learn(
+    steering: Steering, target: Checkpoint, photos: Sequence[Photo], settings: TransferSettings, folder: Path
+) -> tuple[Shift, str]:
+    """The mapped shift if the target then answers as the steered source does, else the imitating one; and which."""
+    card, shift, seed = steering.card, as_shift(steering), settings.seed
+    source = settings.of(ModelSettings) | {"model": card.target.model, "tiles": card.target.tiles}
+    engine = Checkpoint(ModelSettings.parse(source)).engine
+    check_model(steering, engine.model)
+    steered = opinions(engine, shift, photos, card.suffix, seed, folder / "source")
+    ours = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
+    del engine
+    gc.collect()  # one model in memory at a time
 
-    From [source layers, width] and the two models' activations, to [target layers, width].
-    """
-    carried = torch.zeros(target.shape[1:], dtype=torch.float64)
-    for layer, shift in enumerate(shifts.double()):
-        twin = round(layer * (target.shape[1] - 1) / max(1, len(shifts) - 1))
-        x, y = source[:, layer].double(), target[:, twin].double()
-        x, y = x - x.mean(0), y - y.mean(0)
-        gram = x.T @ x
-        gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-20)
-        carried[twin] += (x @ torch.linalg.solve(gram, shift)) @ y
-    return carried.float()
+    engine, trial = target.engine, photos[-TRIAL_PHOTOS:]
+    theirs = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
+    mapped = carry(shift, ours, theirs)
+    own = opinions(engine, None, photos, card.suffix, seed, folder / "target", like=steered)
+    tried = opinions(engine, mapped, trial, card.suffix, seed, folder / "mapped", like=steered)
+    before, after = (abs(margins(found, trial) - margins(steered, trial)).mean() for found in (own, tried))
+    if after <= FAITHFUL * before or not mapped.add.any():  # a steering that does nothing has nothing to teach
+        return mapped, "mapped on photos"
+    spread = theirs.float().std(0)
+    learned = imitate(engine, photos, steered, own, spread, card.suffix, seed, settings.epochs, folder)
+    return learned, "imitated on photos"
+
+
+def _write(result: Steering, out: Path) -> None:
+    if out.exists():
+        names = (out.with_stem(f"{out.stem}.earlier-{number}") for number in count(1))
+        out.rename(next(name for name in names if not name.exists()))
+    result.save(out)
 
 
 def transfer(settings: TransferSettings) -> Steering:
-    steering = Steering.load(str(settings.steering))
-    card, photos = steering.card, []
+    steering, out = Steering.load(str(settings.steering)), settings.out
     if not settings.model:
         raise IctError("Name the model to carry the steering to, with --model.")
-    if settings.images:
-        paths = PhotoFolder(settings.images).paths
-        photos = list(
-            read_photos({name: paths[name] for name in drawn(paths, settings.seed, settings.limit or PHOTOS)}).values()
-        )
-        if len(photos) < 2:
-            raise IctError(f"A map needs at least two photos; {settings.images} has {len(photos)}.")
-    options = settings.of(ModelSettings)
-    checkpoint = Checkpoint(
-        ModelSettings.parse(options | {"tiles": card.target.tiles if settings.tiles is None else settings.tiles})
-    )
-    inputs = digest(
-        steering.checksum, card.alpha, card.beta, checkpoint.identity, [p.digest for p in photos], settings.seed
-    )
-    if settings.out.exists():
-        if (earlier := Steering.load(settings.out)).card.origin.get("inputs") == inputs:
+    card, photos = steering.card, _photos(settings)
+    tiles = card.target.tiles if settings.tiles is None else settings.tiles
+    checkpoint = Checkpoint(ModelSettings.parse(settings.of(ModelSettings) | {"tiles": tiles}))
+    learning = [*(photo.digest for photo in photos), settings.epochs] if photos else []
+    inputs = digest(steering.checksum, card.alpha, card.beta, checkpoint.identity, learning, settings.seed)
+    if out.exists():
+        if (earlier := Steering.load(out)).card.origin.get("inputs") == inputs:
             return earlier
         if not settings.replace:
-            raise IctError(f"{settings.out} was made with other settings. Choose another --out, or pass --replace.")
-    target, arrays = describe(checkpoint, card.suffix), dict(steering.arrays)
+            raise IctError(f"{out} was made with other settings. Choose another --out, or pass --replace.")
+
+    unfinished = out.with_name(f"{out.name}.unfinished-{inputs}")  # what a killed run resumes from
     if photos:
-        theirs = activations(checkpoint.engine, photos, card.suffix, settings.seed)
-        del checkpoint  # one model in memory at a time
-        engine = Checkpoint(
-            ModelSettings.parse(options | {"model": card.target.model, "tiles": card.target.tiles})
-        ).engine
-        check_model(steering, engine.model)
-        ours, shift = activations(engine, photos, card.suffix, settings.seed), as_shift(steering)
-        # A gain has no counterpart among other heads, so its mean effect is carried as a shift.
-        total = shift.add if shift.gain is None else shift.add + shift.gain * ours.mean(0, dtype=torch.float32)
-        arrays = {"final.shift": carry(total, ours, theirs).view(target.geometry).numpy()}
-    elif target.geometry != card.target.geometry:
+        with locked(unfinished):
+            shift, how = _learn(steering, checkpoint, photos, settings, unfinished)
+        positions = "answer" if shift.answer_only else "all"
+        result = Steering(card, as_arrays(shift, checkpoint.engine.geometry))
+        result, origin = result.with_card(method="transferred", positions=positions), {how: len(photos)}
+    elif checkpoint.engine.geometry == card.target.geometry:
+        result, origin = steering, {"copied": True}
+    else:
         raise IctError(
-            f"The geometries differ ({card.target.geometry} and {target.geometry}), so the shifts cannot be copied. "
-            "Give unlabelled photos to learn a map on, with --images."
+            f"The geometries differ ({card.target.geometry} and {checkpoint.engine.geometry}), so the shifts cannot "
+            "be copied. Give unlabelled photos to learn on, with --images."
         )
-    how = {"mapped on photos": len(photos)} if photos else {"copied": True}
-    result = Steering(card, arrays).with_card(
-        target=target,
-        method="transferred" if photos else card.method,
+    result = result.with_card(
+        target=describe(checkpoint, card.suffix),
         fingerprints=list(dict.fromkeys([*card.fingerprints, *(photo.fingerprint for photo in photos)])),
-        origin={"transferred from": card.target.model, **how, "inputs": inputs},
+        origin={"transferred from": card.target.model, **origin, "inputs": inputs},
         yes_bias=None,  # this and the scores were the source's
         held_out={},
         sweep=[],
         refinement=[],
+        captions={},
     )
+    workers.wait()  # every process has looked at the old file
     if workers.leader():
-        if settings.out.exists():
-            names = (settings.out.with_stem(f"{settings.out.stem}.earlier-{number}") for number in count(1))
-            settings.out.rename(next(name for name in names if not name.exists()))
-        result.save(settings.out)
+        _write(result, out)
+        if photos:
+            shutil.rmtree(unfinished)
     return result

@@ -23,6 +23,9 @@ RATES = {
     "official_f1": "F1, official rule",
     "chair_s": "CHAIR_s",
     "chair_i": "CHAIR_i",
+    "invented_objects": "invents an object",
+    "missed_objects": "objects missed",
+    "repetition": "repetition",
 }
 FIGURES = {
     "pope": "accuracy precision recall f1 yes_ratio auroc auroc_within_objects false_yes_at_70_recall unparsed",

@@ -51,6 +51,7 @@ class Card(BaseModel):
     held_out: dict[str, dict[str, int | float | None]] = {}  # method -> metrics
     sweep: list[dict[str, int | float | None]] = []
     refinement: list[dict[str, int | float | None]] = []  # held-out figures after each epoch
+    captions: dict[str, dict[str, float]] = {}  # method -> the faults of its held-out captions
     fingerprints: list[str] = []  # of every calibration photo
     origin: dict[str, Any] = {}
 
@@ -132,7 +133,7 @@ class Steering:
     def ict(self, k: int | None = None, alpha: float | None = None, beta: float | None = None) -> "Steering":
         """ICT as published, from this file's probes, with other settings if they are given."""
         if "image.shift" not in self.arrays:
-            raise IctError("This steering was mapped from another model, so it has no ICT levels.")
+            raise IctError("This steering was learned from another model, so it has no ICT levels.")
         given = {name: value for name, value in {"k": k, "alpha": alpha, "beta": beta}.items() if value is not None}
         card = self.with_card(method="ict", positions=self.card.ict_positions, **given).card
         arrays = {name: array for name, array in self.arrays.items() if not name.startswith("final.")}

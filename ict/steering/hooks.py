@@ -49,6 +49,12 @@ def as_shift(steering: "Steering") -> Shift:
     return Shift(add, gain, steering.card.positions == "answer")
 
 
+def as_arrays(shift: Shift, shape: tuple[int, int, int]) -> dict[str, Any]:
+    """What a steering file stores of the shift."""
+    tensors = {"final.shift": shift.add, "final.gain": shift.gain}
+    return {name: tensor.view(shape).cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+
+
 @contextmanager
 def applied(steering: "Steering", model: Any) -> Iterator[None]:
     check_model(steering, model)
