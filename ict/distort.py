@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ict.data.photos import Box, open_photo
@@ -28,19 +28,24 @@ def downsample(image: Image.Image, ratio: int) -> Image.Image:
     return image.resize(small, Image.Resampling.BILINEAR).resize(image.size, Image.Resampling.BILINEAR)
 
 
+def _in_pixels(box: Box, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    (left, top, right, bottom), (width, height) = box, size
+    return int(left * width), int(top * height), math.ceil(right * width), math.ceil(bottom * height)
+
+
 def stencil(size: tuple[int, int], boxes: Sequence[Box]) -> Image.Image:
     """White boxes on black."""
-    image, (width, height) = Image.new("RGB", size), size
-    for left, top, right, bottom in boxes:
-        image.paste(
-            "white", (int(left * width), int(top * height), math.ceil(right * width), math.ceil(bottom * height))
-        )
+    image = Image.new("RGB", size)
+    for box in boxes:
+        image.paste("white", _in_pixels(box, size))
     return image
 
 
 def render(view: View, process: Callable[[Image.Image], Any]) -> Any:
     """What `process` (a model's processor) makes of the view, with noise on its `pixel_values`."""
     image = open_photo(view.photo.path)
+    image = image.crop(_in_pixels(view.crop, image.size)) if view.crop else image
+    image = ImageOps.mirror(image) if view.mirror else image
     inputs = process(downsample(image, view.downsample) if view.downsample else image)
     if view.noise is not None:
         clean = inputs["pixel_values"]

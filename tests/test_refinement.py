@@ -2,26 +2,31 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from conftest import NAMES
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from naive import Stock
+from PIL import Image
 
 import ict
 from ict.data.coco import Scene
 from ict.data.objects import Lexicon
+from ict.data.photos import read_photo
 from ict.data.views import View
 from ict.decoding.loop import Generated
+from ict.distort import render, stencil
 from ict.fitting import caption_check, pipeline, refine
 from ict.fitting.anchors import anchors
 from ict.fitting.caption_check import ALLOWED, faults_of, harms
 from ict.fitting.caption_loss import ABSENT_TILT, PRESENT_TILT, CaptionLoss, lexicon_of
+from ict.fitting.crops import cropped
 from ict.fitting.held_out import Exam
-from ict.fitting.lessons import Lessons, from_labels
+from ict.fitting.lessons import Lesson, Lessons, from_labels
 from ict.fitting.operating_point import balanced
 from ict.fitting.pairs import calibrate
 from ict.fitting.training import Training
@@ -36,10 +41,11 @@ def training(fit_options, tmp_path):
     """A fresh training state, its lessons, and what they need of one photo."""
     stock, calibration = Stock(fit_options["model"]), calibrate(FitSettings(**fit_options, out=tmp_path))
     engine, scene = Engine(stock.model, stock.processor), calibration.train[0]
-    photo = scene, next(engine.encoder.encode([View(scene.photo)])), next(anchors(engine, [scene], "", 0)), 0
+    lesson = Lesson(scene, View(scene.photo), next(anchors(engine, [scene], "", 0)), 0)
+    photo = lesson, next(engine.encoder.encode([lesson.view]))
     return (
         Training(torch.ones(3, 32, device=engine.device), tmp_path / "state"),
-        Lessons(engine, calibration.train, from_labels(calibration.train), "", 0),
+        Lessons(engine, calibration.train, {}, from_labels(calibration.train), "", 0),
         photo,
     )
 
@@ -106,6 +112,23 @@ def test_refinement_stops_when_it_worsens_and_is_kept_only_if_it_wins_and_spares
     card = ict.fit(**fit_options, limit=4, epochs=4 if method == "ict" else 9, out=tmp_path).card
     assert (card.method, len(card.refinement)) == (method, 4)
     assert [found["invented_objects"] for found in card.captions.values()] == ([0, invents] if aurocs[0] else [])
+
+
+@given(seed=st.integers(0, 2**16))
+def test_a_crops_labels_agree_with_its_pixels(tmp_path_factory, seed):
+    rng, path = random.Random(seed), tmp_path_factory.mktemp("crop") / "photo.png"
+    corners = {name: (rng.randrange(45) / 50, rng.randrange(45) / 50) for name in ("red", "green", "blue")}
+    boxes = {name: [(x, y, x + 0.1, y + 0.1)] for name, (x, y) in corners.items()}
+    Image.merge("RGB", [stencil((400, 300), one).convert("L") for one in boxes.values()]).save(path)
+    found = cropped(Scene(read_photo(path), boxes | {"unboxed": []}, ["dog"]), rng)
+    assume(found)
+    scene, view = found
+    pixels = np.asarray(render(view, lambda image: image))
+    shown = dict(zip(boxes, (pixels > 0).sum((0, 1)) / (40 * 30), strict=True)) | {"dog": 0}
+    assert scene.boxes and all(shown[name] > 0.45 for name in scene.boxes)
+    assert all(shown[name] < 0.1 for name in scene.absent) and "dog" in scene.absent
+    assert {name for name in boxes if not shown[name]} <= {*scene.absent}
+    assert np.array_equal(pixels[:, ::-1], render(replace(view, mirror=not view.mirror), lambda image: image))
 
 
 def test_a_captions_faults_are_counted_against_sure_labels_only():

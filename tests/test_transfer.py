@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from naive import checkpoint_of, random_steering, stock_of
 
 import ict
@@ -13,7 +11,7 @@ from ict.data.objects import COCO_NAMES
 from ict.data.photos import read_photo
 from ict.data.views import View
 from ict.fitting import imitation, training
-from ict.fitting.imitation import NAMING, STEM, consensus, margins, name_scores, opinions
+from ict.fitting.imitation import NAMING, STEM, margins, name_scores, opinions
 from ict.models.loading import load_pretrained
 from ict.steering.hooks import as_shift
 
@@ -68,7 +66,7 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
         margins(opinions(second, shift, photos, "", 0, tmp_path / name, like=taught), photos)
         for name, shift in {"before": None, "after": as_shift(result)}.items()
     )
-    wanted = consensus(margins(taught, photos), before)
+    wanted = (margins(taught, photos) + before) / 2
     assert abs(after - wanted).mean() < 0.8 * abs(before - wanted).mean()
 
 
@@ -104,10 +102,3 @@ def test_name_scores_are_the_stock_models_log_probabilities(model, photos):
         stem, whole = (stock.processor.tokenizer.encode(t, add_special_tokens=False) for t in (STEM, f"{STEM} {name}"))
         steps = [stock.logits(inputs, whole[:n]).log_softmax(0)[whole[n]] for n in range(len(stem), len(whole))]
         assert scores[COCO_NAMES.index(name)].item() == pytest.approx(sum(steps).item(), abs=1e-3)
-
-
-@given(st.integers(0, 2**16), st.floats(0.1, 10), st.floats(-10, 10))
-def test_the_consensus_ignores_the_targets_yes_bias_and_scale(seed, scale, bias):
-    source, own = np.random.default_rng(seed).standard_normal((2, 20, 16))
-    assert np.allclose(consensus(source, scale * own + bias), consensus(source, own))
-    assert np.allclose(consensus(source, source), source, atol=0.05)

@@ -12,8 +12,11 @@ class View:
     boxes: tuple[Box, ...] | None = None  # noise only these
     downsample: int | None = None  # shrink by this ratio, and enlarge again
     seed: int = 0
+    crop: Box | None = None  # show only this part
+    mirror: bool = False
 
     @property
     def recipe(self) -> list[object]:
         """What is done to the photo. Clean views are the same under every seed."""
-        return [self.noise, self.boxes, self.downsample, None if self.noise is None else self.seed]
+        framing = [self.crop, self.mirror] if self.crop or self.mirror else []  # other views keep their noise's seed
+        return [self.noise, self.boxes, self.downsample, None if self.noise is None else self.seed, *framing]

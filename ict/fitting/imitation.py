@@ -76,15 +76,6 @@ def margins(found: Opinions, photos: Sequence[Photo]) -> np.ndarray:
     return np.array([[*found[photo.digest].values()] for photo in photos])
 
 
-def consensus(source: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The mean of the two models' margins, once the target's say yes as often as the source's and spread as widely.
-
-    The source's alone would also teach its mistakes to a target that knows better.
-    """
-    centred = own - np.quantile(own, (source < 0).mean())
-    return (source + centred * source.std() / max(own.std(), 1e-12)) / 2
-
-
 def _scene(photo: Photo, agreed: Mapping[str, float]) -> Scene:
     enough = min(SURE, max(agreed.values()))  # the other questions need one present object
     present = [name for name, margin in agreed.items() if margin >= enough]
@@ -103,19 +94,21 @@ def imitate(
     epochs: int,
     folder: Path,
 ) -> Shift:
-    """Refinement's training, with the consensus of `source` and `own` in the place of labels."""
-    rows = consensus(margins(source, photos), margins(own, photos)).tolist()
-    agreed = {p.digest: dict(zip(source[p.digest], row, strict=True)) for p, row in zip(photos, rows, strict=True)}
+    """Refinement's training, with the mean of the `source`'s margins and the model's `own` in the place of labels.
+
+    The source's alone would also teach its mistakes to a model that knows better.
+    """
+    agreed = {key: {name: (source[key][name] + own[key][name]) / 2 for name in own[key]} for key in own}
     scenes = [_scene(photo, agreed[photo.digest]) for photo in photos]
 
     def teach(scene: Scene, rng: random.Random) -> dict[str, float]:
         asked = rng.sample(list(agreed[scene.photo.digest].items()), ASKED)
         return {name: yes_probability(margin) for name, margin in asked}
 
-    lessons = Lessons(engine, scenes, teach, suffix, seed)
-    anchored = anchors_by_photo(engine, scenes, suffix, seed, folder / "anchors")
+    anchors = anchors_by_photo(engine, scenes, suffix, seed, folder / "anchors")
+    lessons = Lessons(engine, scenes, anchors, teach, suffix, seed)
     training = Training(spread.to(engine.device), folder / "state.safetensors")
     while len(training.record["epochs"]) < epochs:
-        training.epoch(lessons, scenes, anchored, epochs)
+        training.epoch(lessons, epochs)
         training.end_epoch({"drift": training.record["drift"]}, keep=True)
     return training.shift(training.best)

@@ -32,15 +32,13 @@ def _merit(scores: dict[str, Any]) -> float:
 
 def _train(training: Training, engine: Engine, calibration: Calibration, exam: Exam, identity: Any) -> Shift | None:
     """The last epoch that was not clearly worse than an earlier one. Two in a row that are end the training."""
-    settings, scenes = calibration.settings, calibration.train + calibration.held_out
-    lessons = Lessons(engine, scenes, from_labels(scenes), settings.suffix, settings.seed)
+    settings, scenes, record = calibration.settings, calibration.train, training.record
     folder = stage(settings.out, "anchors", calibration.key, identity)
-    anchored, record = (
-        anchors_by_photo(engine, calibration.train, settings.suffix, settings.seed, folder),
-        training.record,
-    )
+    anchors = anchors_by_photo(engine, scenes, settings.suffix, settings.seed, folder)
+    teacher = from_labels(scenes + calibration.held_out)
+    lessons = Lessons(engine, scenes, anchors, teacher, settings.suffix, settings.seed)
     while len(record["epochs"]) < min(settings.epochs, 2 if record["best"] is None else record["best"] + 3):
-        training.epoch(lessons, calibration.train, anchored, settings.epochs)
+        training.epoch(lessons, settings.epochs)
         answers = exam.take(engine, training.shift(training.values.detach()))
         assert answers.margins is not None
         scores = answers.metrics() | {"drift": record["drift"], "median_margin": float(np.median(answers.margins))}

@@ -2,9 +2,7 @@
 
 import json
 import math
-import random
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ict.data.coco import Scene
-from ict.data.views import View
 from ict.decoding.loop import NOT_FINITE
 from ict.errors import IctError
-from ict.fitting.anchors import Anchor
-from ict.fitting.lessons import Lessons
+from ict.fitting.lessons import Lesson, Lessons
 from ict.models.encoder import Prefix
 from ict.models.heads import Shift, at_heads
 from ict.runs import workers
-from ict.runs.files import seed_of, write_bytes
+from ict.runs.files import write_bytes
 
-PHOTOS_A_STEP, RATE, WARM_UP = 4, 0.03, 10
+VIEWS_A_STEP, RATE, WARM_UP = 4, 0.03, 10
 SAVE_SECONDS = 15
 OUT_OF_MEMORY = "Learning by gradient is out of memory on one photo. Try --no-tiles, or in a fit --no-refine."
 
@@ -56,31 +51,28 @@ class Training:
             write_bytes(self.path, save(tensors, {"record": json.dumps(self.record)}))
         self.saved = time.monotonic()
 
-    def gradient(
-        self, lessons: Lessons, scene: Scene, prefix: Prefix, anchor: Anchor, epoch: int
-    ) -> tuple[Tensor, Tensor]:
-        """One photo at a time. If that does not fit in memory, the layers are recomputed in the backward pass."""
+    def gradient(self, lessons: Lessons, lesson: Lesson, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        """One view at a time. If that does not fit in memory, the layers are recomputed in the backward pass."""
         engine = lessons.engine
         while True:
             try:
                 with at_heads(engine.sites, self.shift(self.values).edit()):
-                    loss, drift = lessons.loss(scene, prefix, anchor, epoch)
+                    loss, drift = lessons.loss(lesson, prefix)
                     return torch.autograd.grad(loss, self.values)[0], drift
             except torch.OutOfMemoryError:
                 if not engine.recompute_layers():
                     raise IctError(OUT_OF_MEMORY) from None
 
-    def epoch(self, lessons: Lessons, scenes: Sequence[Scene], anchored: dict[str, Anchor], epochs: int) -> None:
+    def epoch(self, lessons: Lessons, epochs: int) -> None:
         """The rest of the current pass over the photos, at a rate that falls to zero by the last of `epochs`."""
         record, epoch = self.record, len(self.record["epochs"])
-        order = random.Random(seed_of(lessons.seed, epoch)).sample(list(scenes), len(scenes))
-        size = max(PHOTOS_A_STEP, workers.count())
+        order, size = lessons.of_epoch(epoch), max(VIEWS_A_STEP, workers.count())
         batches = [order[start : start + size] for start in range(record["step"], len(order), size)]
-        prefixes = lessons.engine.encoder.encode(View(s.photo) for batch in batches for s in workers.share(batch))
+        prefixes = lessons.engine.encoder.encode(one.view for batch in batches for one in workers.share(batch))
         for batch in workers.progress(batches, len(batches), f"Learning, epoch {epoch + 1} of {epochs}"):
             gradient, drift = torch.zeros_like(self.best), self.best.new_zeros(())
-            for scene in workers.share(batch):
-                one, moved = self.gradient(lessons, scene, next(prefixes), anchored[scene.photo.digest], epoch)
+            for lesson in workers.share(batch):
+                one, moved = self.gradient(lessons, lesson, next(prefixes))
                 gradient, drift = gradient + one / size, drift + moved
             workers.add_up(gradient)
             workers.add_up(drift)
@@ -92,7 +84,7 @@ class Training:
             self.adam.param_groups[0]["lr"] = RATE * warm * left
             self.adam.step()
             record["step"] += len(batch)
-            record["drift"] += drift.item() / len(order)
+            record["drift"] += drift.item() / len(lessons.scenes)
             if time.monotonic() - self.saved > SAVE_SECONDS:
                 self.save()
 
