@@ -16,16 +16,20 @@ import sides
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from ict.data.objects import COCO_NAMES
+from ict.data.polling import question_about
 from ict.data.questions import read_questions
 from ict.data.views import View
 from ict.decoding.answering import Answerer, batches_of
 from ict.decoding.branches import Way
 from ict.decoding.loop import Request, generate
 from ict.evaluation.benchmarks import with_photos
+from ict.fitting.anchors import CAPTION_TOKENS, read_along
 from ict.fitting.capture import capture_pairs
+from ict.fitting.lessons import MOST_PRESENT
 from ict.fitting.pairs import Pair
 from ict.models.engine import Engine
-from ict.models.heads import Shift
+from ict.models.heads import Shift, at_heads
 from ict.models.loading import Checkpoint, load_pretrained
 from ict.models.rows import Row
 from ict.scoring.parsing import parse
@@ -38,7 +42,7 @@ parser.add_argument("--photos", type=int, default=10)
 parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 parser.add_argument("--tiles", action="store_true")
 parser.add_argument("--shape-7b", nargs="?", const=32, type=int, metavar="LAYERS")
-parser.add_argument("--only", nargs="*", default=["pope", "lmms", "reuse", "capture", "decode"])
+parser.add_argument("--only", nargs="*", default=["pope", "lmms", "reuse", "capture", "decode", "memory"])
 args = parser.parse_args()
 temporary = tempfile.TemporaryDirectory()
 scratch = Path(temporary.name)
@@ -166,6 +170,30 @@ def decode():
     row(f"{len(photos)} captions of 80 tokens: over stock generate each", len(photos) * min(whole["stock"]) / seconds)
 
 
+def memory():
+    """Refinement's largest lesson, without recomputed layers: what it keeps for the backward pass."""
+    (prefix,) = engine.encoder.encode([View(photos[0])])
+    texts = [(question_about(name) + YES_NO_SUFFIX, ()) for name in COCO_NAMES[: 2 * MOST_PRESENT + 1]]
+    texts.append((CAPTION_PROMPT, engine.prompts.yes[:1] * CAPTION_TOKENS))
+    values, kept = random_shift().add.to(engine.device).requires_grad_(), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with at_heads(engine.sites, Shift(values, values).edit()):
+            hidden = torch.cat(read_along(engine, prefix, texts))
+        loss = engine.logits(hidden).log_softmax(-1).mean()
+    weights = {weight.untyped_storage().data_ptr(): weight.nbytes for weight in engine.model.parameters()}
+    note = f"beside {sum(weights.values()) / 1e9:.2f} GB of weights"
+    if engine.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        loss.backward()
+        note += f"; the peak is {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
+    row("refinement: GB kept for the backward pass", sum(kept[key] for key in kept.keys() - weights) / 1e9, note)
+
+
 if args.shape_7b:
     model, processor, items = sides.shaped_like_llava_7b(args.shape_7b, args.photos, scratch)
     stock, engine = sides.Stock(model, processor, {}, 1), Engine(model, processor, identity="random")
@@ -188,6 +216,6 @@ print(
     f"{len(photos)} photos, {len(items)} questions, {engine.dtype}, {engine.device}, {torch.get_num_threads()} threads"
 )
 answer([(photos[0], "Warm up?")]), stock.per_question([(photos[0], "Warm up?")])
-for part in (pope, lmms, reuse, capture, decode):
+for part in (pope, lmms, reuse, capture, decode, memory):
     if part.__name__ in args.only:
         part()
