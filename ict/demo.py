@@ -56,6 +56,7 @@ def demo(out: Path, show: Callable[[Table], None]) -> None:
         alpha=1,  # two held-out photos are too few to choose the strengths on
         beta=0.5,
         refine=True,
+        epochs=2,
         out=out / "fit",
         replace=True,
     )
