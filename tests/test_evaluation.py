@@ -160,6 +160,15 @@ def test_markup_stays_text_in_the_page_and_the_tables(model, other_photos, optio
     assert r"\<img src=x" in (tmp_path / "r.md").read_text()
 
 
+def test_sections_of_one_kind_are_told_apart_by_their_runs(model, other_photos, options, tmp_path):
+    runs = {tmp_path / "short": " Be brief.", tmp_path / "long": " Explain."}
+    for out, suffix in runs.items():
+        given = options | {"out": out, "suffix": suffix, "limit": 2}
+        ict.evaluate("pope", other_photos / "questions.jsonl", model=model, **given)
+    page = ict.write_report(list(runs), out=tmp_path / "r.html").read_text()
+    assert "(short)</a>" in page and "(long)</a>" in page
+
+
 def test_a_report_does_not_overwrite_other_files(fitted, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(ict.IctError, match="README.md exists"):

@@ -1,5 +1,6 @@
 """One self-contained HTML page from run folders."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ SWEPT = {"noise": "noise_steps", "downsample": "downsample"}
 @dataclass
 class Section:
     title: str
+    run: str  # the name of its first folder
     about: str
     verdict: str = ""
     notes: list[str] = field(default_factory=list)
@@ -62,6 +64,7 @@ def _evaluation(results: Results, folders: list[Path]) -> Section:
     rows, benchmark = compare(results), results.benchmark
     section = Section(
         f"{TITLES[benchmark]}: {Path(results.model).name}",
+        folders[0].resolve().name,
         f"{len(results.questions):,} questions about {len(set(results.column('photo'))):,} photos, from "
         f"{', '.join(results.sets)}. Runs: {', '.join(folder.resolve().name for folder in folders)}.",
         next(row.verdict for row in rows if row.method == results.main),
@@ -152,6 +155,7 @@ def _fit(folder: Path) -> Section:
     card, pairs = steering.card, folder / read_record(folder)["pairs"]
     section = Section(
         f"Fit: {Path(card.target.model).name}",
+        folder.resolve().name,
         f"{card.origin['photos']} photos, and {card.origin['held-out photos']} held out; "
         f"labels: {card.origin['labels']}. ICT has K = {card.k}, α = {card.alpha:g}, β = {card.beta:g}. "
         f"The file applies {'the refined shifts' if card.method == 'refined' else 'those'}. "
@@ -202,6 +206,9 @@ def write_page(folders: Sequence[Path], out: Path) -> Path:
     with matplotlib.rc_context(figures.STYLE):
         sections = [_evaluation(*group) for group in _merged([folder for folder in folders if folder not in fits])]
         sections += [_fit(folder) for folder in fits]
+    titles = Counter(section.title for section in sections)
+    for section in sections:
+        section.title += f" ({section.run})" if titles[section.title] > 1 else ""
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(
         read_text(Path(__file__).with_name("page.html"))
     )
