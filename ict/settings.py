@@ -232,7 +232,7 @@ class TransferSettings(ModelSettings):
     steering: Name = Field(description="Steering file, shipped name or hub id.")
     out: Path = Field(description="The steering file to write.")
     images: Path | None = option(None, "Unlabelled photos to learn on. Needed when the geometries differ.")
-    limit: int | None = option(None, "Use this many photos, drawn by the seed. Default: 200.", ge=1)
+    limit: int | None = option(None, "Use this many photos, drawn by the seed. Default: 250.", ge=1)
     epochs: int = option(2, "Passes of imitation over the photos.", ge=1)
     replace: bool = option(False, "Rename a file made with other settings to NAME.earlier-N, instead of stopping.")
 

@@ -135,6 +135,7 @@ def test_a_captions_faults_are_counted_against_sure_labels_only():
     scene, lexicon = Scene(None, {"dog": [], "person": []}, ["cat"]), Lexicon.everyday(NAMES)
     assert faults_of(scene, "A man, a cup and a car.", [1, 2, 3, 4, 1, 2, 3, 4], lexicon) == [0, 0.5, 0.2]
     assert faults_of(scene, "Two kittens.", [1], lexicon) == [1, 1, 0]
+    assert faults_of(Scene(None, {}, ["cat"]), "A hill.", [1], lexicon) == [0, 0, 0]
 
 
 @given(st.integers(0, 2**16), st.sampled_from(range(3)))

@@ -1,17 +1,23 @@
 """Carrying a steering to another model."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from naive import checkpoint_of, random_steering, stock_of
 
 import ict
 from ict.data.objects import COCO_NAMES
 from ict.data.photos import read_photo
 from ict.data.views import View
-from ict.fitting import imitation, training
-from ict.fitting.imitation import NAMING, STEM, margins, name_scores, opinions
+from ict.decoding.loop import Generated
+from ict.fitting import caption_check, training, transfer
+from ict.fitting.imitation import SURE, scene_of
+from ict.fitting.opinions import NAMING, STEM, margins, name_scores, opinions
 from ict.models.loading import load_pretrained
 from ict.steering.hooks import as_shift
 
@@ -81,10 +87,47 @@ def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(training.Training, "save", save_and_stop)
         ict.transfer(fitted, out=tmp_path / "b.safetensors", **options)
-    monkeypatch.setattr(imitation, "name_scores", None)
+    monkeypatch.setattr("ict.fitting.opinions.name_scores", None)
     monkeypatch.setattr("ict.fitting.anchors.anchors", None)
     assert ict.transfer(fitted, out=tmp_path / "b.safetensors", **options).checksum == unbroken.checksum
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.safetensors", "b.safetensors"]
+
+
+@given(st.dictionaries(st.sampled_from(COCO_NAMES), st.floats(-9, 9), min_size=1))
+def test_captions_are_steered_away_from_doubtful_and_unasked_objects(agreed):
+    scene = scene_of(None, agreed)
+    assert sorted([*scene.boxes, *scene.absent]) == sorted(COCO_NAMES)
+    assert {*scene.boxes} == {name for name, margin in agreed.items() if margin >= SURE}
+
+
+@pytest.mark.parametrize("invents", [False, True])
+def test_an_imitation_that_harms_held_out_captions_is_set_aside(
+    models, fitted, other_photos, tmp_path, monkeypatch, invents
+):
+    seen, imitate, check = {}, transfer.imitate, transfer.check_captions
+
+    def captions(engine, requests, method, shift, length):
+        text = " ".join(COCO_NAMES) if shift and invents else "a photo"
+        return [Generated(engine.prompts.tokenizer.encode(text), 0.0) for _ in requests]
+
+    def noting(function):
+        def noted(engine, scenes, *rest):
+            seen[function] = {scene.photo.name for scene in scenes}
+            return function(engine, scenes, *rest)
+
+        return noted
+
+    monkeypatch.setattr(caption_check, "generate", captions)
+    monkeypatch.setattr(transfer, "LEAST_HELD_OUT", 2)
+    monkeypatch.setattr(transfer, "imitate", noting(imitate))
+    monkeypatch.setattr(transfer, "check_captions", noting(check))
+    options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "epochs": 1}
+    with pytest.raises(ict.IctError, match=r"more invented objects.*to\.rejected") if invents else nullcontext():
+        ict.transfer(fitted, out=tmp_path / "to.safetensors", **options)
+    (written,) = tmp_path.iterdir()
+    assert written.name == ("to.rejected.safetensors" if invents else "to.safetensors")
+    assert [found["invented_objects"] for found in ict.Steering.load(written).card.captions.values()] == [0, invents]
+    assert (len(seen[imitate]), len(seen[check] - seen[imitate])) == (8, 2)
 
 
 def test_a_steering_that_does_nothing_still_does_nothing(models, other_photos, tmp_path):

@@ -40,7 +40,8 @@ def read_along(engine: Engine, prefix: Prefix, texts: Sequence[Text]) -> list[Te
 
 def other_questions(scene: Scene, rng: random.Random) -> list[str]:
     """Yes/no questions on count, colour and place, whose answers a gain on presence should not push toward yes."""
-    name, other = rng.sample(list(scene.boxes), 2) if len(scene.boxes) > 1 else (*scene.boxes, "center")
+    names = list(scene.boxes) or ["object"]
+    name, other = rng.sample(names, 2) if len(names) > 1 else (*names, "center")
     return [
         rng.choice([f"Is there just one {name} in the image?", f"Are there {rng.choice(['two', 'three'])} {name}s?"]),
         f"Is there {with_article(rng.choice(COLOURS))} {name} in the image?",

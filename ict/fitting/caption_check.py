@@ -31,7 +31,7 @@ def faults_of(scene: Scene, text: str, tokens: Sequence[int], lexicon: Lexicon) 
     named, runs = set(lexicon.mentions(text)), list(zip(*(tokens[start:] for start in range(RUN)), strict=False))
     return [
         float(not named.isdisjoint(scene.absent)),
-        len(scene.boxes.keys() - named) / len(scene.boxes),
+        len(scene.boxes.keys() - named) / max(1, len(scene.boxes)),
         (len(runs) - len(set(runs))) / max(1, len(runs)),
     ]
 
@@ -53,12 +53,17 @@ def caption_faults(engine: Engine, scenes: Sequence[Scene], shift: Shift | None,
     return np.concatenate(list(done.values()))
 
 
-def summary(faults: Faults) -> dict[str, float]:
-    return dict(zip(ALLOWED, faults.mean(0).tolist(), strict=True))
-
-
 def harms(unsteered: Faults, steered: Faults) -> list[str]:
     """The measures that rose further than is allowed, by more than the rise's standard error."""
     rise = steered - unsteered
     surely = rise.mean(0) - rise.std(0) / np.sqrt(max(1, len(rise) - 1))
     return [name for (name, allowed), value in zip(ALLOWED.items(), surely, strict=True) if value > allowed]
+
+
+def check_captions(
+    engine: Engine, scenes: Sequence[Scene], name: str, shift: Shift, folder: Path
+) -> tuple[dict[str, dict[str, float]], str]:
+    """The mean faults without the shift and with it, as a card holds them, and in words those that it makes worse."""
+    faults = {key: caption_faults(engine, scenes, one, folder / key) for key, one in (("greedy", None), (name, shift))}
+    means = {key: dict(zip(ALLOWED, found.mean(0).tolist(), strict=True)) for key, found in faults.items()}
+    return means, " and ".join(harms(*faults.values())).replace("_", " ")

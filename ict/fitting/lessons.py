@@ -20,6 +20,7 @@ from ict.models.encoder import Prefix
 from ict.models.engine import Engine
 from ict.runs.files import seed_of
 
+LOSS = 2  # raised when the loss changes, so that a state stored under another is not resumed
 WORDINGS = ("Is there {} in the image?", "Is there {} in this picture?", "Does the photo show {}?", "Can you see {}?")
 OTHER_SUFFIXES = ("\nAnswer the question using a single word or phrase.", " Yes or no?", "")
 USUAL_HALF_THE_TIME = (3, 1, 1, 1)

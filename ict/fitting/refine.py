@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ict.fitting.anchors import anchors_by_photo
-from ict.fitting.caption_check import caption_faults, harms, summary
+from ict.fitting.caption_check import check_captions
 from ict.fitting.held_out import Exam
-from ict.fitting.lessons import Lessons, from_labels
+from ict.fitting.lessons import LOSS, Lessons, from_labels
 from ict.fitting.operating_point import balanced
 from ict.fitting.pairs import Calibration
 from ict.fitting.training import Training
@@ -20,7 +20,6 @@ from ict.runs.folder import stage
 from ict.steering.artifact import Steering
 from ict.steering.hooks import as_arrays
 
-LOSS = 2  # raised when the loss changes, so that a state stored under another is not resumed
 TOLERANCE = 0.005  # a held-out score this far under the best is noise; any further, and training stops
 MOST_DRIFT = 0.25  # nats a token, between the captions' distributions and their targets
 
@@ -69,14 +68,10 @@ def refine(ict: Steering, calibration: Calibration, checkpoint: Checkpoint) -> S
         workers.say("Refinement did not win on the held-out photos, so the steering is ICT's.")
         return ict
 
-    faults = {
-        name: caption_faults(engine, exam.scenes, applied, stage(settings.out, "captions", *inputs, name))
-        for name, applied in {"greedy": None, "refined": shift}.items()
-    }
-    ict = ict.with_card(captions={name: summary(found) for name, found in faults.items()})
-    if harmed := harms(faults["greedy"], faults["refined"]):
-        more = " and ".join(harmed).replace("_", " ")
-        workers.say(f"Refinement gave the held-out captions more {more}, so the steering is ICT's.")
+    captions, harm = check_captions(engine, exam.scenes, "refined", shift, stage(settings.out, "captions", *inputs))
+    ict = ict.with_card(captions=captions)
+    if harm:
+        workers.say(f"Refinement gave the held-out captions more {harm}, so the steering is ICT's.")
         return ict
     refined = Steering(ict.card, {**ict.arrays, **as_arrays(shift, engine.geometry)})
     return refined.with_card(method="refined", positions="all", held_out=held_out | {"refined": scores})

@@ -3,14 +3,18 @@
 import gc
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from ict.data.photos import Photo, PhotoFolder, read_photos
 from ict.data.polling import drawn
 from ict.errors import IctError
-from ict.fitting.imitation import imitate, margins, opinions
+from ict.fitting.caption_check import MOST_PHOTOS, check_captions
+from ict.fitting.imitation import consensus, imitate, scene_of
+from ict.fitting.lessons import LOSS
 from ict.fitting.mapping import activations, carry
+from ict.fitting.opinions import margins, opinions
 from ict.models.heads import Shift
 from ict.models.loading import Checkpoint
 from ict.runs import workers
@@ -21,8 +25,17 @@ from ict.steering.artifact import Steering
 from ict.steering.hooks import as_arrays, as_shift, check_model
 from ict.steering.target import describe
 
-PHOTOS, MAP_PHOTOS, TRIAL_PHOTOS = 200, 100, 16
+PHOTOS, MAP_PHOTOS, TRIAL_PHOTOS = 250, 100, 16
+HELD_OUT, LEAST_HELD_OUT = 0.2, 10  # for imitation's caption check, which on fewer photos would go by chance
 FAITHFUL = 0.25  # a map is kept if it leaves this share of the gap between the target and the steered source
+
+
+@dataclass(frozen=True)
+class Learned:
+    shift: Shift
+    origin: dict[str, int]  # how, and on how many photos
+    captions: dict[str, dict[str, float]] = field(default_factory=dict)
+    harm: str = ""
 
 
 def _photos(settings: TransferSettings) -> list[Photo]:
@@ -38,8 +51,8 @@ def _photos(settings: TransferSettings) -> list[Photo]:
 
 def _learn(
     steering: Steering, target: Checkpoint, photos: Sequence[Photo], settings: TransferSettings, folder: Path
-) -> tuple[Shift, str]:
-    """The mapped shift if the target then answers as the steered source does, else the imitating one; and which."""
+) -> Learned:
+    """The mapped shift if the target then answers as the steered source does, else the imitating one."""
     card, shift, seed = steering.card, as_shift(steering), settings.seed
     source = settings.of(ModelSettings) | {"model": card.target.model, "tiles": card.target.tiles}
     engine = Checkpoint(ModelSettings.parse(source)).engine
@@ -56,10 +69,18 @@ def _learn(
     tried = opinions(engine, mapped, trial, card.suffix, seed, folder / "mapped", like=steered)
     before, after = (abs(margins(found, trial) - margins(steered, trial)).mean() for found in (own, tried))
     if after <= FAITHFUL * before or not mapped.add.any():  # a steering that does nothing has nothing to teach
-        return mapped, "mapped on photos"
-    spread = theirs.float().std(0)
-    learned = imitate(engine, photos, steered, own, spread, card.suffix, seed, settings.epochs, folder)
-    return learned, "imitated on photos"
+        return Learned(mapped, {"mapped on photos": len(photos)})
+
+    agreed, held_out = consensus(steered, own), min(int(HELD_OUT * len(photos)), MOST_PHOTOS)
+    scenes = [scene_of(photo, agreed[photo.digest]) for photo in photos]
+    train = scenes[:-held_out] if held_out >= LEAST_HELD_OUT else scenes
+    shift = imitate(engine, train, agreed, theirs.float().std(0), card.suffix, seed, settings.epochs, folder)
+    origin = {"imitated on photos": len(train)}
+    if train is scenes:
+        workers.say(f"Captions were not checked: that takes {LEAST_HELD_OUT / HELD_OUT:.0f} photos.")
+        return Learned(shift, origin)
+    checked = check_captions(engine, scenes[-held_out:], "transferred", shift, folder / "captions")
+    return Learned(shift, origin | {"model-labelled held-out photos": held_out}, *checked)
 
 
 def _write(result: Steering, out: Path) -> None:
@@ -76,7 +97,7 @@ def transfer(settings: TransferSettings) -> Steering:
     card, photos = steering.card, _photos(settings)
     tiles = card.target.tiles if settings.tiles is None else settings.tiles
     checkpoint = Checkpoint(ModelSettings.parse(settings.of(ModelSettings) | {"tiles": tiles}))
-    learning = [*(photo.digest for photo in photos), settings.epochs] if photos else []
+    learning = [*(photo.digest for photo in photos), settings.epochs, LOSS] if photos else []
     inputs = digest(steering.checksum, card.alpha, card.beta, checkpoint.identity, learning, settings.seed)
     if out.exists():
         if (earlier := Steering.load(out)).card.origin.get("inputs") == inputs:
@@ -87,12 +108,13 @@ def transfer(settings: TransferSettings) -> Steering:
     unfinished = out.with_name(f"{out.name}.unfinished-{inputs}")  # what a killed run resumes from
     if photos:
         with locked(unfinished):
-            shift, how = _learn(steering, checkpoint, photos, settings, unfinished)
-        positions = "answer" if shift.answer_only else "all"
-        result = Steering(card, as_arrays(shift, checkpoint.engine.geometry))
-        result, origin = result.with_card(method="transferred", positions=positions), {how: len(photos)}
+            learned = _learn(steering, checkpoint, photos, settings, unfinished)
+        positions = "answer" if learned.shift.answer_only else "all"
+        result = Steering(card, as_arrays(learned.shift, checkpoint.engine.geometry))
+        result = result.with_card(method="transferred", positions=positions, captions=learned.captions)
+        origin, harm = learned.origin, learned.harm
     elif checkpoint.engine.geometry == card.target.geometry:
-        result, origin = steering, {"copied": True}
+        result, origin, harm = steering.with_card(captions={}), {"copied": True}, ""
     else:
         raise IctError(
             f"The geometries differ ({card.target.geometry} and {checkpoint.engine.geometry}), so the shifts cannot "
@@ -106,11 +128,17 @@ def transfer(settings: TransferSettings) -> Steering:
         held_out={},
         sweep=[],
         refinement=[],
-        captions={},
     )
+    path = out.with_stem(f"{out.stem}.rejected") if harm else out
     workers.wait()  # every process has looked at the old file
     if workers.leader():
-        _write(result, out)
+        _write(result, path)
         if photos:
             shutil.rmtree(unfinished)
+    if harm:
+        workers.wait()  # a launcher kills the leader when another process fails
+        raise IctError(
+            f"The transfer gave the held-out captions more {harm}, so it is in {path} and not in {out}. "
+            "Try more photos, or fit the target with `ict fit`."
+        )
     return result
