@@ -1,6 +1,7 @@
 """Carrying a steering to another model."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +14,10 @@ from naive import checkpoint_of, random_steering, stock_of
 import ict
 from ict.data.objects import COCO_NAMES
 from ict.data.photos import read_photo
-from ict.data.views import View
 from ict.decoding.loop import Generated
 from ict.fitting import caption_check, training, transfer
 from ict.fitting.imitation import SURE, scene_of
-from ict.fitting.opinions import NAMING, STEM, margins, name_scores, opinions
+from ict.fitting.opinions import LIKELY, consensus, gap, opinions
 from ict.models.loading import load_pretrained
 from ict.steering.hooks import as_shift
 
@@ -67,13 +67,13 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
     assert result.shifts().shape == result.gains().shape == (3, 4, 16) and len(result.card.fingerprints) == 10
 
     first, second = (checkpoint_of(folder).engine for folder in folders)
-    taught = opinions(first, as_shift(source), photos, "", 0, tmp_path / "taught")
+    taught = opinions(first, as_shift(source), photos, "", tmp_path / "taught")
     before, after = (
-        margins(opinions(second, shift, photos, "", 0, tmp_path / name, like=taught), photos)
+        opinions(second, shift, photos, "", tmp_path / name, taught)
         for name, shift in {"before": None, "after": as_shift(result)}.items()
     )
-    wanted = (margins(taught, photos) + before) / 2
-    assert abs(after - wanted).mean() < 0.8 * abs(before - wanted).mean()
+    wanted = {key: {name: taught[key][name] + own for name, own in before[key].items()} for key in before}
+    assert gap(wanted, after, photos) < 0.8 * gap(wanted, before, photos)
 
 
 def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_photos, tmp_path, monkeypatch):
@@ -87,17 +87,30 @@ def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(training.Training, "save", save_and_stop)
         ict.transfer(fitted, out=tmp_path / "b.safetensors", **options)
-    monkeypatch.setattr("ict.fitting.opinions.name_scores", None)
+    monkeypatch.setattr("ict.fitting.opinions.question_about", None)
     monkeypatch.setattr("ict.fitting.anchors.anchors", None)
     assert ict.transfer(fitted, out=tmp_path / "b.safetensors", **options).checksum == unbroken.checksum
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.safetensors", "b.safetensors"]
 
 
-@given(st.dictionaries(st.sampled_from(COCO_NAMES), st.floats(-9, 9), min_size=1))
-def test_captions_are_steered_away_from_doubtful_and_unasked_objects(agreed):
-    scene = scene_of(None, agreed)
-    assert sorted([*scene.boxes, *scene.absent]) == sorted(COCO_NAMES)
-    assert {*scene.boxes} == {name for name, margin in agreed.items() if margin >= SURE}
+@given(st.lists(st.floats(-9, 9), min_size=80, max_size=80), st.dictionaries(st.integers(0, 79), st.floats(-9, 9)))
+def test_an_object_is_present_if_the_models_are_sure_on_average_and_otherwise_absent(first, second):
+    asked = {COCO_NAMES[index]: margin for index, margin in second.items()}
+    agreed = consensus({"photo": dict(zip(COCO_NAMES, first, strict=True))}, {"photo": asked})
+    scene = scene_of(SimpleNamespace(digest="photo"), agreed)
+    for index, name in enumerate(COCO_NAMES):
+        sure = np.mean([first[index], second[index]] if index in second else first[index]) >= SURE
+        assert (name in scene.boxes, name in scene.absent) == (sure, not sure)
+
+
+def test_a_second_opinion_is_the_stock_models_margin_on_the_likeliest_names(model, photos, tmp_path):
+    stock, engine, photo = stock_of(model), checkpoint_of(model).engine, read_photo(photos / "images/photo0.png")
+    first = {photo.digest: {name: index for index, name in enumerate(COCO_NAMES)}}
+    second = opinions(engine, None, [photo], "", tmp_path, first)[photo.digest]
+    assert {*second} == {*COCO_NAMES[-LIKELY:]}
+    logits = stock.logits(stock.inputs(photo.path, "Is there a sink in the image?"), [])
+    yes, no = (logits[tokens].logsumexp(0) for tokens in (engine.prompts.yes, engine.prompts.no))
+    assert second["sink"] == pytest.approx((yes - no).item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("invents", [False, True])
@@ -135,13 +148,3 @@ def test_a_steering_that_does_nothing_still_does_nothing(models, other_photos, t
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "limit": 2}
     result = ict.transfer(tmp_path, out=tmp_path / "to.safetensors", **options)
     assert not result.shifts().any() and result.gains() is None
-
-
-def test_name_scores_are_the_stock_models_log_probabilities(model, photos):
-    stock, engine, path = stock_of(model), checkpoint_of(model).engine, photos / "images/photo0.png"
-    scores = name_scores(engine, next(engine.encoder.encode([View(read_photo(path))])))
-    inputs = stock.inputs(path, NAMING)
-    for name in ("dog", "traffic light"):
-        stem, whole = (stock.processor.tokenizer.encode(t, add_special_tokens=False) for t in (STEM, f"{STEM} {name}"))
-        steps = [stock.logits(inputs, whole[:n]).log_softmax(0)[whole[n]] for n in range(len(stem), len(whole))]
-        assert scores[COCO_NAMES.index(name)].item() == pytest.approx(sum(steps).item(), abs=1e-3)

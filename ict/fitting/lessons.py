@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -49,7 +48,7 @@ def from_labels(scenes: Sequence[Scene]) -> Teacher:
         present = rng.sample(present, min(MOST_PRESENT, len(present)))
 
         def weight(name: str) -> float:
-            together = fmean(poll.together[other][name] / poll.frequency[other] for other in scene.boxes)
+            together = poll.affinity(scene, name) / max(1, len(scene.boxes))
             return min(1, odds[name]) * (0.3 + 0.7 * together / share.get(name, 1)) + 1e-6
 
         absent = sorted(scene.absent, key=lambda name: rng.expovariate(weight(name)))[: max(2, len(present))]

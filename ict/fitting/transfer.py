@@ -11,10 +11,10 @@ from ict.data.photos import Photo, PhotoFolder, read_photos
 from ict.data.polling import drawn
 from ict.errors import IctError
 from ict.fitting.caption_check import MOST_PHOTOS, check_captions
-from ict.fitting.imitation import consensus, imitate, scene_of
+from ict.fitting.imitation import imitate, scene_of
 from ict.fitting.lessons import LOSS
 from ict.fitting.mapping import activations, carry
-from ict.fitting.opinions import margins, opinions
+from ict.fitting.opinions import consensus, gap, opinions
 from ict.models.heads import Shift
 from ict.models.loading import Checkpoint
 from ict.runs import workers
@@ -57,7 +57,7 @@ def _learn(
     source = settings.of(ModelSettings) | {"model": card.target.model, "tiles": card.target.tiles}
     engine = Checkpoint(ModelSettings.parse(source)).engine
     check_model(steering, engine.model)
-    steered = opinions(engine, shift, photos, card.suffix, seed, folder / "source")
+    steered = opinions(engine, shift, photos, card.suffix, folder / "source")
     ours = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
     del engine
     gc.collect()  # one model in memory at a time
@@ -65,14 +65,14 @@ def _learn(
     engine, trial = target.engine, photos[-TRIAL_PHOTOS:]
     theirs = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
     mapped = carry(shift, ours, theirs)
-    own = opinions(engine, None, photos, card.suffix, seed, folder / "target", like=steered)
-    tried = opinions(engine, mapped, trial, card.suffix, seed, folder / "mapped", like=steered)
-    before, after = (abs(margins(found, trial) - margins(steered, trial)).mean() for found in (own, tried))
+    own = opinions(engine, None, photos, card.suffix, folder / "target", steered)
+    tried = opinions(engine, mapped, trial, card.suffix, folder / "mapped", steered)
+    before, after = (gap(steered, found, trial) for found in (own, tried))
     if after <= FAITHFUL * before or not mapped.add.any():  # a steering that does nothing has nothing to teach
         return Learned(mapped, {"mapped on photos": len(photos)})
 
     agreed, held_out = consensus(steered, own), min(int(HELD_OUT * len(photos)), MOST_PHOTOS)
-    scenes = [scene_of(photo, agreed[photo.digest]) for photo in photos]
+    scenes = [scene_of(photo, agreed) for photo in photos]
     train = scenes[:-held_out] if held_out >= LEAST_HELD_OUT else scenes
     shift = imitate(engine, train, agreed, theirs.float().std(0), card.suffix, seed, settings.epochs, folder)
     origin = {"imitated on photos": len(train)}
