@@ -143,6 +143,20 @@ def test_an_imitation_that_harms_held_out_captions_is_set_aside(
     assert (len(seen[imitate]), len(seen[check] - seen[imitate])) == (8, 2)
 
 
+def test_photos_without_a_known_object_teach_no(models, fitted, other_photos, tmp_path, monkeypatch):
+    photos = [read_photo(path, path.name) for path in (other_photos / "images").iterdir()]
+    nothing = {photo.digest: dict.fromkeys(COCO_NAMES, -9.0) for photo in photos}
+    monkeypatch.setattr(transfer, "consensus", lambda *both: nothing)
+    options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images"}
+    shift = as_shift(ict.transfer(fitted, out=tmp_path / "to.safetensors", **options))
+    engine = checkpoint_of(models("gemma3")).engine
+    before, after = (
+        gap(nothing, opinions(engine, one, photos, "", tmp_path / name, nothing), photos)
+        for name, one in {"before": None, "after": shift}.items()
+    )
+    assert after < before
+
+
 def test_a_steering_that_does_nothing_still_does_nothing(models, other_photos, tmp_path):
     random_steering(models("llava"), size=0).save(tmp_path / "steering.safetensors")
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "limit": 2}
