@@ -73,7 +73,7 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
         for name, shift in {"before": None, "after": as_shift(result)}.items()
     )
     wanted = {key: {name: taught[key][name] + own for name, own in before[key].items()} for key in before}
-    assert gap(wanted, after, photos) < 0.8 * gap(wanted, before, photos)
+    assert gap(wanted, after) < 0.8 * gap(wanted, before)
 
 
 def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_photos, tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_photos_without_a_known_object_teach_no(models, fitted, other_photos, tm
     shift = as_shift(ict.transfer(fitted, out=tmp_path / "to.safetensors", **options))
     engine = checkpoint_of(models("gemma3")).engine
     before, after = (
-        gap(nothing, opinions(engine, one, photos, "", tmp_path / name, nothing), photos)
+        gap(nothing, opinions(engine, one, photos, "", tmp_path / name, nothing))
         for name, one in {"before": None, "after": shift}.items()
     )
     assert after < before

@@ -41,10 +41,9 @@ def opinions(
     return journal.complete(folder, {photo.digest: photo for photo in photos}, work, "Asking about objects")
 
 
-def gap(first: Opinions, second: Opinions, photos: Sequence[Photo]) -> float:
-    """The mean distance between their margins."""
-    keys = [photo.digest for photo in photos]
-    return fmean(abs(first[key][name] - margin) for key in keys for name, margin in second[key].items())
+def gap(first: Opinions, second: Opinions) -> float:
+    """The mean distance between their margins, on what the second was asked."""
+    return fmean(abs(first[key][name] - margin) for key in second for name, margin in second[key].items())
 
 
 def consensus(first: Opinions, second: Opinions) -> Opinions:

@@ -65,12 +65,13 @@ def _learn(
     engine, trial = target.engine, photos[-TRIAL_PHOTOS:]
     theirs = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
     mapped = carry(shift, ours, theirs)
-    own = opinions(engine, None, photos, card.suffix, folder / "target", steered)
+    plain = opinions(engine, None, trial, card.suffix, folder / "target", steered)
     tried = opinions(engine, mapped, trial, card.suffix, folder / "mapped", steered)
-    before, after = (gap(steered, found, trial) for found in (own, tried))
+    before, after = gap(steered, plain), gap(steered, tried)
     if after <= FAITHFUL * before or not mapped.add.any():  # a steering that does nothing has nothing to teach
         return Learned(mapped, {"mapped on photos": len(photos)})
 
+    own = opinions(engine, None, photos, card.suffix, folder / "target", steered)  # reuses the trial's
     agreed, held_out = consensus(steered, own), min(int(HELD_OUT * len(photos)), MOST_PHOTOS)
     scenes = [scene_of(photo, agreed) for photo in photos]
     train = scenes[:-held_out] if held_out >= LEAST_HELD_OUT else scenes
