@@ -4,11 +4,9 @@ import json
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ict.runs import workers
-
-Unit = TypeVar("Unit")
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -24,7 +22,7 @@ def read(folder: Path) -> dict[str, Any]:
     return done
 
 
-def complete(
+def complete[Unit](
     folder: Path, units: Mapping[str, Unit], work: Callable[[list[Unit]], Iterable[Any]], label: str
 ) -> dict[str, Any]:
     """The result of every unit. Those not yet in the folder are divided among the processes.

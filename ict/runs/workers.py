@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-T = TypeVar("T")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _alone = ContextVar("alone", default=False)
 
@@ -53,7 +52,7 @@ def wait() -> None:
         state().wait_for_everyone()
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share[T](items: Sequence[T]) -> Sequence[T]:
     return items[rank() :: count()]
 
 
@@ -65,7 +64,7 @@ def add_up(tensor: Any) -> None:
         torch.distributed.all_reduce(tensor)
 
 
-def gather(items: list[T]) -> list[T]:
+def gather[T](items: list[T]) -> list[T]:
     """Undo `share`: every process gets all the items, in their first order."""
     if count() == 1:
         return items
@@ -86,7 +85,7 @@ def say_counts(counts: dict[str, int]) -> None:
         say(f"{what.capitalize()}: {number:,}")
 
 
-def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+def progress[T](items: Iterable[T], total: int, label: str) -> Iterator[T]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not (leader() and total)) as bar:
         yield from bar.track(items, total=total, description=label)
