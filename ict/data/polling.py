@@ -10,7 +10,7 @@ from ict.data.objects import with_article
 from ict.data.photos import PhotoFolder
 from ict.data.questions import SPLITS
 from ict.runs import workers
-from ict.runs.files import digest, seed_of, write_lines
+from ict.runs.files import digest, seed_of
 from ict.runs.folder import claim, locked
 from ict.settings import QuestionSettings
 
@@ -72,7 +72,7 @@ def write_questions(settings: QuestionSettings) -> list[Path]:
             for key, (scene, name, yes) in enumerate(asked, 1)
         ]
     with locked(settings.out):
-        claim(settings.out, "questions", {"questions": digest(files)}, list(files), settings.replace)
+        destination = claim(settings.out, "questions", {"questions": digest(files)}, list(files), settings.replace)
         for name, rows in files.items():
-            write_lines(settings.out / name, rows)
+            destination.write_lines(name, rows)
     return [settings.out / name for name in files]

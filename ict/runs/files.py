@@ -22,6 +22,10 @@ def seed_of(*parts: Any) -> int:
     return int(digest(*parts)[:15], 16)
 
 
+def bytes_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
@@ -48,15 +52,23 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def lines_text(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows))
+    write_text(path, lines_text(rows))
 
 
 def read_text(path: Path) -> str:
@@ -75,6 +87,10 @@ def read_json(path: Path, **options: Any) -> Any:
         raise IctError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
 
 
-def check_version(path: Path, found: Any, known: int) -> None:
-    if found != known:
-        raise IctError(f"{path} has format version {found}; this ict reads version {known}. Upgrade ict.")
+class NewerFormat(IctError):
+    """A file that a later release wrote."""
+
+
+def check_version(path: Path, found: Any, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise NewerFormat(f"{path} has format version {found}; this ict reads up to version {newest}. Upgrade ict.")

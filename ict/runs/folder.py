@@ -10,7 +10,8 @@ from filelock import FileLock, Timeout
 
 from ict.errors import IctError
 from ict.runs import workers
-from ict.runs.files import check_version, digest, read_json, write_json
+from ict.runs.files import NewerFormat, check_version, digest, read_json, write_json
+from ict.runs.outputs import EARLIER, Destination, check_folder
 
 FORMAT = 1
 RECORD = "run.json"
@@ -20,6 +21,7 @@ RECORD = "run.json"
 def locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         if workers.leader():
+            check_folder(folder)
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder / ".lock", timeout=0))
@@ -39,34 +41,49 @@ def stage(folder: Path, name: str, *inputs: Any) -> Path:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).is_file():
+    path = folder / RECORD
+    if not path.is_file():
         raise IctError(f"{folder} is not a run folder: it has no {RECORD}.")
-    record = read_json(folder / RECORD)
-    check_version(folder / RECORD, record.get("format"), FORMAT)
+    record = read_json(path)
+    if not (isinstance(record, dict) and {"format", "kind", "inputs", "results"} <= record.keys()):
+        raise IctError(f"{path} was not written by ict, so {folder} is not a run folder.")
+    check_version(path, record["format"], FORMAT)
     return record
 
 
-def claim(folder: Path, kind: str, inputs: dict[str, Any], results: Sequence[str], replace: bool, **notes: Any) -> None:
+def claim(
+    folder: Path, kind: str, inputs: dict[str, Any], results: Sequence[str], replace: bool, **notes: Any
+) -> Destination:
     """Record what `results` (names in the folder) are about to be made from, unless that would overwrite others."""
+    destination = Destination(folder)
     if workers.leader():
-        old = read_record(folder) if (folder / RECORD).exists() else {}
+        old = _earlier_record(folder)
         before = old.get("inputs", {})
         changed = [key for key in sorted({*inputs, *before}) if digest(inputs.get(key)) != digest(before.get(key))]
-        standing = [name for name in sorted({*results, *old.get("results", [])}) if (folder / name).exists()]
+        standing = [name for name in old.get("results", []) if (folder / name).exists()]
         if changed and standing:
             if not replace:
-                why = f"with other settings or inputs ({', '.join(changed)})" if old else "by something else"
                 raise IctError(
-                    f"{folder / standing[0]} was made {why}. Choose another --out, "
-                    f"or pass --replace to move the earlier results to {folder / 'earlier'}."
+                    f"{folder / standing[0]} was made with other settings or inputs ({', '.join(changed)}). Choose "
+                    f"another --out, or pass --replace to move the earlier results to {folder / EARLIER}."
                 )
-            earlier = folder / "earlier" / str(len(list(folder.glob("earlier/*"))) + 1)
-            write_json(earlier / RECORD, old)
-            for name in standing:
-                (folder / name).rename(earlier / name)
+            write_json(destination.earlier / RECORD, old)
+            destination.move_aside(standing)
+        destination.reserve([RECORD, *results], replace, unrecorded=[RECORD, *standing] if old else [])
         record = {"format": FORMAT, "kind": kind, "inputs": inputs, "results": list(results), "versions": versions()}
-        write_json(folder / RECORD, record | notes)
+        destination.write_json(RECORD, record | notes)
     workers.wait()
+    return destination
+
+
+def _earlier_record(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none, or if its run.json is someone else's."""
+    try:
+        return read_record(folder)
+    except NewerFormat:
+        raise
+    except IctError:
+        return {}
 
 
 def versions() -> dict[str, str]:
