@@ -12,8 +12,8 @@ from ict.data.views import View
 from ict.distort import render
 from ict.models.loading import Checkpoint, load_pretrained
 from ict.settings import ModelSettings
-from ict.steering.artifact import Card, Steering
-from ict.steering.target import describe
+from ict.steering.artifact import Steering
+from ict.steering.card import Card, Target
 
 
 @cache
@@ -22,7 +22,7 @@ def checkpoint_of(folder, tiles=True):
 
 
 def random_steering(folder, positions="all", gain=False, size=0.5, tiles=True):
-    target, rng = describe(checkpoint_of(folder, tiles), ""), np.random.default_rng(0)
+    target, rng = Target.of(checkpoint_of(folder, tiles).engine.model, folder, tiles=tiles), np.random.default_rng(0)
     arrays = {"final.shift": size * rng.standard_normal(target.geometry, dtype=np.float32)}
     if gain:
         arrays["final.gain"] = rng.uniform(-0.5, 0.5, target.geometry).astype(np.float32)

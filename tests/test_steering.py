@@ -1,35 +1,32 @@
-"""The steering file, and `apply` around a stock model."""
+"""The steering value and its file."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from naive import Stock, checkpoint_of, random_steering, stock_of
-from PIL import Image
+from hypothesis import given
+from hypothesis import strategies as st
+from naive import checkpoint_of, stock_of
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from stock import load, random_arrays
 from torch.testing import assert_close
 
 import ict
 from ict.data.photos import read_photo
 from ict.data.views import View
 from ict.models.loading import load_pretrained
-from ict.steering import artifact
+from ict.runs.files import digest
+from ict.steering import storage
 
 QUESTIONS = ["Is there a dog in the image? Please answer yes or no.", "Describe this photo"]
-
-
-def hooks(model):
-    return sum(len(module._forward_pre_hooks) + len(module._forward_hooks) for module in model.modules())
-
-
-def batch(stock, photos, side):
-    images = [Image.open(photos / f"images/photo{index}.png") for index in range(2)]
-    texts = [stock.prompt(question) for question in QUESTIONS]
-    inputs = stock.processor(images=images, text=texts, padding=True, padding_side=side, return_tensors="pt")
-    return inputs.to(stock.model.device)
+VERSION_1 = Path(__file__).parent / "samples/v1/steering.safetensors"
 
 
 def test_the_shifts_are_both_levels_chosen_heads_times_their_strengths(fitted):
@@ -62,86 +59,123 @@ def test_random_controls_of_a_refined_steering_cover_its_gains_too():
             assert np.allclose(*sizes, rtol=1e-4) and not np.allclose(ours, theirs)
 
 
-def test_zero_strength_changes_nothing(model, fitted, photos):
-    stock = stock_of(model)
-    inputs = stock.inputs(photos / "images/photo0.png", QUESTIONS[0])
-    with ict.Steering.load(fitted).ict(alpha=0, beta=0).apply(stock.model):
-        steered = stock.logits(inputs)
-    assert torch.equal(steered, stock.logits(inputs))
+KEYS_IN_RUN_FOLDERS = {
+    "sample": "dc55c1e1ce4ce97f9836",
+    "smolvlm-256m": "5a26120f6df6f419f706",
+    "smolvlm-500m": "6ae88079d4a180314d06",
+}
 
 
-@pytest.mark.parametrize("positions", ["all", "answer"])
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_padded_batches_equal_single_uncached_runs(model, photos, positions, use_cache):
-    stock, steering = stock_of(model), random_steering(model, positions)
-    singles = [stock.inputs(photos / f"images/photo{index}.png", question) for index, question in enumerate(QUESTIONS)]
-    with steering.apply(stock.model):
-        texts = stock.generate(batch(stock, photos, "left"), 6, use_cache=use_cache)
-        padded = batch(stock, photos, "right")
-        logits = stock.model(**padded).logits[[0, 1], padded["attention_mask"].sum(1) - 1]
-    assert texts == [stock.contrast([inputs], 6, steering) for inputs in singles]
-    assert_close(logits, torch.stack([stock.logits(x, steering=steering) for x in singles]), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("name", KEYS_IN_RUN_FOLDERS)
+def test_parts_keep_the_keys_that_earlier_run_folders_hold(name):
+    steering = ict.Steering.load(VERSION_1 if name == "sample" else name)
+    parts = [steering.part(part, 1) for part in (None, "ict", "image", "object", "random-heads", "random-directions")]
+    keys = [digest(part.checksum, part.card.alpha, part.card.beta, part.card.positions) for part in parts]
+    assert digest(keys) == KEYS_IN_RUN_FOLDERS[name]
 
 
-def test_the_model_is_left_as_it_was_after_an_exception(model, fitted):
-    stock, steering = stock_of(model), ict.Steering.load(fitted)
-    before = hooks(stock.model)
-    with pytest.raises(ict.IctError, match="steered already"), steering.apply(stock.model):
-        assert hooks(stock.model) > before
-        steering.apply(stock.model).__enter__()
-    assert hooks(stock.model) == before
+def test_a_version_1_file_opens_whole_and_is_saved_as_version_1(tmp_path):
+    steering, stored = ict.Steering.load(VERSION_1), safe_open(VERSION_1, "np").metadata()
+    assert json.loads(steering.card.model_dump_json()).items() >= json.loads(stored["ict.card"]).items()
+    steering.save(tmp_path / "again")
+    assert safe_open(tmp_path / "again", "np").metadata()["ict.format"] == "1"
 
 
-def test_the_wrong_model_is_refused_and_another_dtype_is_not(model, models, fitted, tmp_path):
-    steering = ict.Steering.load(fitted)
-    twin = load_pretrained(str(tiny.save(tmp_path, *tiny.llava(), seed=1)))[0]
-    for other, why in ((twin, "other weights"), (stock_of(models("gemma3")).model, "is a gemma3")):
-        with pytest.raises(ict.IctError, match=why), steering.apply(other):
-            pass
-    for dtype in (torch.bfloat16, torch.float16):
-        rounded = load_pretrained(model, dtype=dtype)[0]
-        with steering.apply(rounded):
-            assert hooks(rounded)
+@pytest.mark.parametrize("control", ["random-heads", "random-directions"])
+def test_a_control_is_named_as_one_and_claims_no_scores(control, tmp_path):
+    for source in (ict.Steering.load("smolvlm-256m"), ict.Steering.load("smolvlm-256m").ict()):
+        drawn = source.part(control, 3)
+        drawn.save(tmp_path / "control")
+        again = ict.Steering.load(tmp_path / "control")
+        assert (again.card.method, again.card.seed, again.card.k, again.card.held_out) == (control, 3, None, {})
+        assert again.effect_digest == drawn.effect_digest != source.effect_digest
 
 
-def test_a_model_spread_over_devices_is_steered(model, photos, tmp_path):
-    stock, steering = stock_of(model), random_steering(model)
-    parts = [
-        "vision_tower",
-        "multi_modal_projector",
-        *(f"language_model.{n}" for n in ("embed_tokens", "norm", "rotary_emb", "layers.0")),
-    ]
-    places = {"lm_head": "cpu"} | {f"model.{part}": "cpu" for part in parts}
-    places |= {f"model.language_model.layers.{layer}": "disk" for layer in (1, 2)}
-    spread = load_pretrained(model, dtype=torch.float32, device_map=places, offload_folder=tmp_path)[0]
-    inputs = stock.inputs(photos / "images/photo0.png", QUESTIONS[0])
-    expected = stock.logits(inputs, steering=steering).cpu()
-    with steering.apply(spread), torch.no_grad():
-        assert_close(spread(**inputs.to("cpu")).logits[0, -1], expected, atol=1e-4, rtol=1e-4)
+def test_a_steering_from_arrays_holds_them_and_nothing_of_ict(model, tmp_path):
+    stock = load(model)
+    shifts, gains = random_arrays(stock)
+    held = SimpleNamespace(model=stock, tiles=False)
+    ict.Steering.from_arrays(held, torch.tensor(shifts, requires_grad=True), gains, "ours").save(tmp_path / "x")
+    steering, stored = ict.Steering.load(tmp_path / "x"), safe_open(tmp_path / "x", "np").metadata()
+    assert np.array_equal(steering.shifts(), shifts) and np.array_equal(steering.gains(), gains)
+    assert (steering.card.name, steering.card.target.model, steering.card.target.tiles) == ("ours", model, False)
+    assert stored["ict.format"] == "2" and not {"k", "alpha", "noise_steps"} & set(json.loads(stored["ict.card"]))
+    assert repr(steering) == f"<Steering 'ours' for {model}, at all positions>"
 
 
-class Int8Linear(torch.nn.Module):
-    """Like a quantiser's layer: no float weight to read."""
+@pytest.mark.parametrize(
+    ("shifts", "why"),
+    [
+        (np.zeros((3, 32)), r"needs \(3, 4, 8\)"),
+        (np.full((3, 4, 8), np.nan), "not finite"),
+        (np.full((3, 4, 8), 1e300), "not finite"),
+        ("shifts.npy", "not an array"),
+    ],
+)
+def test_wrong_arrays_are_refused(model, shifts, why):
+    with pytest.raises(ict.IctError, match=why):
+        ict.Steering.from_arrays(load(model), shifts)
 
-    def __init__(self, linear):
-        super().__init__()
-        self.in_features, self.scale = linear.in_features, linear.weight.detach().abs().max() / 127
-        self.weight = torch.nn.Parameter((linear.weight / self.scale).round().to(torch.int8), requires_grad=False)
 
-    def forward(self, x):
-        return x @ (self.weight * self.scale).T
+@pytest.fixture(scope="module")
+def shipped():
+    return ict.Steering.load("smolvlm-256m")
 
 
-def test_a_quantised_model_is_steered(model, photos):
-    quantised, steering = Stock(model), random_steering(model)
-    for layer in quantised.model.get_decoder().layers:
-        layer.self_attn.o_proj = Int8Linear(layer.self_attn.o_proj)
-    inputs = quantised.inputs(photos / "images/photo0.png", QUESTIONS[0])
-    with steering.apply(quantised.model):
-        logits = quantised.logits(inputs)
-    assert (logits - stock_of(model).logits(inputs, steering=steering)).norm() < 0.1 * (
-        logits - quantised.logits(inputs)
-    ).norm()
+@given(first=st.floats(-4, 4, width=32), second=st.floats(-4, 4, width=32))
+def test_steerings_scale_and_add_as_their_arrays_do(shipped, first, second):
+    levels = shipped.ict().with_card(positions="all")
+    mixed = np.float32(first) * shipped - levels * second
+    assert np.allclose(mixed.shifts(), first * shipped.shifts() - second * levels.shifts(), atol=1e-4)
+    assert np.allclose(mixed.gains(), first * shipped.gains(), atol=1e-6)
+    assert (mixed.card.method, mixed.card.alpha, mixed.card.held_out) == ("custom", None, {})
+
+
+def test_what_cannot_be_added_or_scaled_is_refused(shipped):
+    with pytest.raises(ict.IctError, match="one model"):
+        shipped + ict.Steering.load("smolvlm-500m")
+    with pytest.raises(ict.IctError, match="answer positions"):
+        shipped + shipped.with_card(positions="answer")
+    with pytest.raises(ict.IctError, match="finite number"):
+        shipped.scaled(float("nan"))
+
+
+def test_the_effect_digest_follows_the_effect_alone(shipped):
+    gainless = ict.Steering(shipped.card, {"final.shift": shipped.shifts()})
+    others = [shipped.scaled(2), shipped.with_card(positions="answer"), gainless, shipped.ict(), shipped.ict(alpha=9)]
+    assert len({steering.effect_digest for steering in (shipped, *others)}) == 6
+    assert shipped.scaled(2).scaled(0.5).effect_digest == shipped.effect_digest
+
+
+def test_save_replaces_only_an_intact_steering(shipped, tmp_path):
+    path = tmp_path / "x.safetensors"
+    for content in (b"notes", VERSION_1.read_bytes()[:-1]):
+        path.write_bytes(content)
+        with pytest.raises(ict.IctError, match="not an intact steering"):
+            shipped.save(path)
+        assert path.read_bytes() == content
+    ict.Steering.load(VERSION_1).save(path, replace=True)
+    assert (tmp_path / "x.earlier-1.safetensors").read_bytes() == content
+    shipped.save(path)
+    assert ict.Steering.load(path).checksum == shipped.checksum
+    with pytest.raises(ict.IctError, match="is a folder"):
+        shipped.save(tmp_path)
+
+
+def test_another_kind_of_file_is_called_what_it_is(tmp_path):
+    ict.Steering.load(VERSION_1).save_npz(tmp_path / "npz")
+    torch.save(torch.zeros(2), tmp_path / "PyTorch")
+    (tmp_path / "JSON").write_text('{"k": 4}')
+    (tmp_path / "LFS").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "safetensors format").write_text("some notes")
+    for path in tmp_path.iterdir():
+        with pytest.raises(ict.IctError, match=f"not a steering file: it is .*{path.name}"):
+            ict.Steering.load(path)
+
+
+def test_a_steering_is_loaded_and_scaled_without_torch():
+    program = "import sys, ict; s = ict.Steering.load('smolvlm-256m'); 2 * s + s; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 def test_capture_reads_the_input_of_o_proj(model, photos):
@@ -167,13 +201,13 @@ def test_damaged_newer_and_oversized_files_are_refused(fitted, tmp_path, monkeyp
         with pytest.raises(ict.IctError, match="damaged"):
             ict.Steering.load(path)
     for metadata, why in (
-        ({**safe_open(source, "np").metadata(), "ict.format": "2"}, "version 2.*Upgrade"),
+        ({**safe_open(source, "np").metadata(), "ict.format": "3"}, "version 3.*Upgrade"),
         ({}, "not a steering"),
     ):
         save_file(dict(ict.Steering.load(source).arrays), path, metadata)
         with pytest.raises(ict.IctError, match=why):
             ict.Steering.load(path)
-    monkeypatch.setattr(artifact, "MAX_BYTES", 100)
+    monkeypatch.setattr(storage, "MAX_BYTES", 100)
     with pytest.raises(ict.IctError, match="limit"):
         ict.Steering.load(source)
 
@@ -183,12 +217,6 @@ def test_a_hub_id_is_fetched(fitted, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args: asked.append(args) or fitted / args[1])
     assert ict.Steering.load("someone/some-steering").card.k == 4
     assert asked == [("someone/some-steering", "steering.safetensors")]
-
-
-def test_answer_positions_cannot_be_exported(fitted, tmp_path):
-    with pytest.raises(ict.IctError, match="answer positions"):
-        ict.export(fitted, tmp_path / "out")
-    assert not list(tmp_path.iterdir())
 
 
 def test_qwen_vl_pickles_need_consent_and_give_the_same_weights(models, tmp_path):

@@ -48,7 +48,7 @@ def steering(shown: Steering, heads: bool = False) -> None:
     )
     print("{} layers of {} heads of width {}; revision {}".format(*target.geometry, target.revision))
     print("; ".join(f"{key}: {value}" for key, value in card.origin.items() if key != "versions"))
-    if card.method != "transferred":
+    if card.method in ("ict", "refined"):
         print(f"ICT: K = {card.k}, alpha = {card.alpha:g}, beta = {card.beta:g}, at {card.ict_positions} positions")
         for level in LEVELS if heads else ():
             accuracy = shown.arrays[f"{level}.accuracy"]

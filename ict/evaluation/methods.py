@@ -135,7 +135,7 @@ def table_rows(planner: Planner, settings: EvalSettings, benchmark: str) -> tupl
             raise IctError(f"--also {min(also & extras)} needs {what}.")
     if settings.controls:
         add(Method())
-        if steering and steering.card.method != "transferred" and benchmark in ("pope", "mme"):
+        if steering and steering.card.method in ("ict", "refined") and benchmark in ("pope", "mme"):
             for part in LEVEL_NAMES:
                 add(Method(steering=main.steering), part=part)
         if steering and (main.contrast or main.opera):

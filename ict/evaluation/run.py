@@ -96,7 +96,7 @@ def _suffix(settings: EvalSettings, benchmark: Benchmark, planner: Planner) -> s
     """POPE's questions need one to be answered in a word. MME's bring their own."""
     if settings.suffix is not None or benchmark.name != "pope":
         return settings.suffix or ""
-    return next((steering.card.suffix for steering in planner.steerings.values()), YES_NO_SUFFIX)
+    return next((steering.card.question_suffix for steering in planner.steerings.values()), YES_NO_SUFFIX)
 
 
 def _overlap(benchmark: Benchmark, planner: Planner, allowed: bool) -> int:
@@ -113,7 +113,7 @@ def _yes_bias(questions: Rows, greedy: Rows, planner: Planner) -> tuple[Rows, di
     margins = np.array([answer["margin"] for answer in greedy])
     bias: Any = None
     for card in (steering.card for steering in planner.steerings.values()):
-        same_prompt = all(question["prompt"].endswith("?" + card.suffix) for question in questions)
+        same_prompt = all(question["prompt"].endswith("?" + card.question_suffix) for question in questions)
         if bias is None and same_prompt and card.target.tiles == planner.checkpoint.tiles:
             bias, source = card.yes_bias, "the calibration photos"
     if bias is None:

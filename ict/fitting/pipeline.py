@@ -11,13 +11,14 @@ from ict.fitting.refine import refine
 from ict.fitting.selection import select
 from ict.fitting.store import ActivationStore
 from ict.models.loading import Checkpoint
+from ict.models.prompts import SAMPLE
 from ict.runs import workers
 from ict.runs.files import read_json, write_json
 from ict.runs.folder import claim, locked, stage, versions
 from ict.settings import FitSettings, ProbeSettings
-from ict.steering.artifact import Card, Steering
+from ict.steering.artifact import Steering
+from ict.steering.card import Card, Target
 from ict.steering.finding import FILE
-from ict.steering.target import describe
 
 Stage = Literal["pairs", "capture", "probe"]
 OPTIONS = "options.json"
@@ -72,7 +73,13 @@ def _probe(store: ActivationStore, calibration: Calibration, checkpoint: Checkpo
     folder = stage(settings.out, "probes", calibration.key, checkpoint.identity)
     arrays = probe(store, [scene.photo.digest for scene in calibration.train], folder)
     card = Card(
-        target=describe(checkpoint, settings.suffix),
+        target=Target.of(
+            checkpoint.engine.model,
+            checkpoint.name,
+            str(checkpoint.identity["revision"]),
+            checkpoint.tiles,
+            checkpoint.engine.prompts.text(SAMPLE + settings.suffix),
+        ),
         positions=settings.positions or "answer",
         ict_positions=settings.positions or "answer",
         k=0,

@@ -17,13 +17,14 @@ from ict.fitting.mapping import activations, carry
 from ict.fitting.opinions import consensus, gap, opinions
 from ict.models.heads import Shift
 from ict.models.loading import Checkpoint
+from ict.models.prompts import SAMPLE
 from ict.runs import workers
 from ict.runs.files import digest
 from ict.runs.folder import locked
 from ict.settings import ModelSettings, TransferSettings
 from ict.steering.artifact import Steering
+from ict.steering.card import Target
 from ict.steering.hooks import as_arrays, as_shift, check_model
-from ict.steering.target import describe
 
 PHOTOS, MAP_PHOTOS, TRIAL_PHOTOS = 250, 100, 16
 HELD_OUT, LEAST_HELD_OUT = 0.2, 10  # for imitation's caption check, which on fewer photos would go by chance
@@ -57,25 +58,25 @@ def _learn(
     source = settings.of(ModelSettings) | {"model": card.target.model, "tiles": card.target.tiles}
     engine = Checkpoint(ModelSettings.parse(source)).engine
     check_model(steering, engine.model)
-    steered = opinions(engine, shift, photos, card.suffix, folder / "source")
-    ours = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
+    steered = opinions(engine, shift, photos, card.question_suffix, folder / "source")
+    ours = activations(engine, photos[:MAP_PHOTOS], card.question_suffix, seed)
     del engine
     gc.collect()  # one model in memory at a time
 
     engine, trial = target.engine, photos[-TRIAL_PHOTOS:]
-    theirs = activations(engine, photos[:MAP_PHOTOS], card.suffix, seed)
+    theirs = activations(engine, photos[:MAP_PHOTOS], card.question_suffix, seed)
     mapped = carry(shift, ours, theirs)
-    plain = opinions(engine, None, trial, card.suffix, folder / "target", steered)
-    tried = opinions(engine, mapped, trial, card.suffix, folder / "mapped", steered)
+    plain = opinions(engine, None, trial, card.question_suffix, folder / "target", steered)
+    tried = opinions(engine, mapped, trial, card.question_suffix, folder / "mapped", steered)
     before, after = gap(steered, plain), gap(steered, tried)
     if after <= FAITHFUL * before or not mapped.add.any():  # a steering that does nothing has nothing to teach
         return Learned(mapped, {"mapped on photos": len(photos)})
 
-    own = opinions(engine, None, photos, card.suffix, folder / "target", steered)  # reuses the trial's
+    own = opinions(engine, None, photos, card.question_suffix, folder / "target", steered)  # reuses the trial's
     agreed, held_out = consensus(steered, own), min(int(HELD_OUT * len(photos)), MOST_PHOTOS)
     scenes = [scene_of(photo, agreed) for photo in photos]
     train = scenes[:-held_out] if held_out >= LEAST_HELD_OUT else scenes
-    shift = imitate(engine, train, agreed, theirs.float().std(0), card.suffix, seed, settings.epochs, folder)
+    shift = imitate(engine, train, agreed, theirs.float().std(0), card.question_suffix, seed, settings.epochs, folder)
     origin = {"imitated on photos": len(train)}
     if train is scenes:
         workers.say(f"Captions were not checked: that takes {LEAST_HELD_OUT / HELD_OUT:.0f} photos.")
@@ -122,7 +123,13 @@ def transfer(settings: TransferSettings) -> Steering:
             "be copied. Give unlabelled photos to learn on, with --images."
         )
     result = result.with_card(
-        target=describe(checkpoint, card.suffix),
+        target=Target.of(
+            checkpoint.engine.model,
+            checkpoint.name,
+            str(checkpoint.identity["revision"]),
+            checkpoint.tiles,
+            checkpoint.engine.prompts.text(SAMPLE + card.question_suffix),
+        ),
         fingerprints=list(dict.fromkeys([*card.fingerprints, *(photo.fingerprint for photo in photos)])),
         origin={"transferred from": card.target.model, **origin, "inputs": inputs},
         yes_bias=None,  # this and the scores were the source's

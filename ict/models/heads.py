@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ict.errors import IctError
 
 Edit = Callable[[int, Tensor], Tensor | None]  # (layer, [rows, tokens, heads * width]) -> a replacement, or None
 Steer = Callable[[int, Tensor], Tensor]
+STEERED: WeakSet[nn.Module] = WeakSet()  # each decoder's list of layers, which all wrappers of a model share
 
 
 def decoder_of(model: Any) -> Any:
@@ -39,19 +41,17 @@ def geometry(model: Any) -> tuple[int, int, int]:
     return len(sites), heads, sites[0].in_features // heads
 
 
-def sampled(weight: Tensor) -> list[float]:
-    return weight[len(weight) // 2, :64].detach().float().tolist()
+def unwrapped(model: Any) -> Any:
+    """The torch module itself, or the one that a pipeline or the result of `ict.load` holds."""
+    module = model if isinstance(model, nn.Module) else getattr(model, "model", None)
+    if not hasattr(module, "get_decoder"):
+        raise IctError(f"Expected a loaded transformers model, but got a {type(model).__name__}.")
+    return module
 
 
-def signature(model: Any) -> dict[str, list[float]]:
-    """A few weights that tell checkpoints apart. Quantised and offloaded ones are left out."""
-    sites = head_sites(model)
-    weights = {"embedding": model.get_input_embeddings().weight, "o_proj": getattr(sites[-1], "weight", None)}
-    return {
-        name: sampled(weight)
-        for name, weight in weights.items()
-        if type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
-    }
+def is_steered(model: Any) -> bool:
+    """Whether the model is inside a `Steering.apply` block, through whichever wrapper."""
+    return decoder_of(unwrapped(model)).layers in STEERED
 
 
 @contextmanager
@@ -84,41 +84,3 @@ class Shift:
             return heads + change if chosen is None else torch.addcmul(heads, change, chosen.to(heads))
 
         return apply
-
-
-class AnswerPositions(ExitStack):
-    """Follows a stock model's calls, and says which tokens lie at or after the last prompt token."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self._padding: Any = None
-        self._prompt: Tensor | None = None
-        self._length = 0
-        self._chosen: Tensor | None = None
-        # Some models give their decoder a ready 4D mask, so the padding is also read on the way in.
-        self.enter_context(model.register_forward_pre_hook(self._note_padding, with_kwargs=True))
-        self.enter_context(decoder_of(model).register_forward_pre_hook(self._choose, with_kwargs=True))
-
-    def __call__(self, heads: Tensor) -> Tensor | None:
-        return self._chosen
-
-    def _note_padding(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if getattr(kwargs.get("attention_mask"), "ndim", 0) == 2:
-            self._padding = kwargs["attention_mask"]
-
-    def _choose(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self._note_padding(module, args, kwargs)
-        tokens = kwargs["inputs_embeds"] if kwargs.get("inputs_embeds") is not None else kwargs["input_ids"]
-        padding, self._padding, length = self._padding, None, tokens.shape[1]
-        if length == 1:
-            self._chosen = None
-            return
-        prompt = self._prompt  # without a cache, `generate` runs the prompt again with one more token each time
-        grown = kwargs.get("use_cache") is False and length == self._length + 1
-        self._length = length
-        if prompt is None or not grown or not torch.equal(tokens[:, : prompt.shape[1]], prompt):
-            prompt = self._prompt = tokens.detach()
-        last = torch.full((len(tokens), 1), prompt.shape[1] - 1, device=tokens.device)
-        if padding is not None and prompt.shape[1] == length:
-            last -= padding.long().flip(1).argmax(1, keepdim=True).to(last.device)  # padding on the right
-        self._chosen = (torch.arange(length, device=tokens.device) >= last)[..., None]

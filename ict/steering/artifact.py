@@ -1,148 +1,188 @@
-"""The steering file: shifts as arrays, and a card that says all about them."""
+"""A steering as a plain value: arrays, and a card that says all about them."""
 
+import math
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from ict.errors import IctError
-from ict.runs.files import atomic, check_version, digest, write_bytes
+from ict.runs.files import atomic, bytes_digest, digest
+from ict.runs.outputs import check_file
 from ict.settings import Part
+from ict.steering.arrays import checked, random_masks, randomised, top_heads
+from ict.steering.card import Card, Positions, Target
 from ict.steering.finding import find_steering
+from ict.steering.storage import Array, checksum_of, read_steering, write_steering
 
-Array = NDArray[Any]
-FORMAT = 1
-MAX_BYTES = 256 << 20
 LEVELS = ("image", "object")
 
 
-class Target(BaseModel):
-    """The model that a steering is for."""
-
-    model: str
-    revision: str
-    model_type: str
-    geometry: tuple[int, int, int]  # layers, heads, a head's width
-    signature: dict[str, list[float]]  # a few of its weights
-    dtype: str
-    tiles: bool
-    prompt: str  # a whole sample prompt, in the model's format
-
-
-class Card(BaseModel):
-    target: Target
-    method: Literal["ict", "refined", "transferred"] = "ict"
-    positions: Literal["answer", "all"]  # of the shifts that `apply` adds
-    ict_positions: Literal["answer", "all"]
-    k: int
-    alpha: float
-    beta: float
-    suffix: str
-    noise_steps: int
-    seed: int
-    yes_bias: float | None = None  # the control: tuned on the held-out photos, for the unsteered model
-    held_out: dict[str, dict[str, int | float | None]] = {}  # method -> metrics
-    sweep: list[dict[str, int | float | None]] = []
-    refinement: list[dict[str, int | float | None]] = []  # held-out figures after each epoch
-    captions: dict[str, dict[str, float]] = {}  # method -> the faults of its held-out captions
-    fingerprints: list[str] = []  # of every calibration photo
-    origin: dict[str, Any] = {}
-
-
-def top_heads(accuracy: Array, loss: Array, k: int) -> Array:
-    """A [layers, heads] mask of the k most accurate probes. Held-out loss breaks ties."""
-    mask = np.zeros(accuracy.size, bool)
-    mask[np.lexsort((loss.ravel(), -accuracy.ravel()))[:k]] = True
-    return mask.reshape(accuracy.shape)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Steering:
-    """Shift vectors for one model's attention heads. A plain value: nothing happens until `apply`."""
+    """Shifts and gains for one model's attention heads. Nothing happens until `apply`.
+
+    Steerings of one model can be scaled and added: `0.5 * a + b`.
+    """
 
     card: Card
     arrays: Mapping[str, Array]
+    __array_ufunc__ = None  # so that a NumPy number times a steering is a steering
 
     @classmethod
     def load(cls, source: str | Path) -> "Steering":
-        """From a file, a run folder, a shipped name such as "smolvlm-256m", or a hub id."""
-        path = find_steering(source)
-        if path.stat().st_size > MAX_BYTES:
-            raise IctError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a steering file.")
-        try:
-            with safe_open(path, "np") as file:
-                metadata = file.metadata() or {}
-                if "ict.format" not in metadata:
-                    raise IctError(f"{path} is not a steering file: it has no ict metadata.")
-                check_version(path, int(metadata["ict.format"]), FORMAT)
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            steering = cls(Card.model_validate_json(metadata["ict.card"]), arrays)
-        except (SafetensorError, ValidationError, KeyError, TypeError) as error:
-            raise IctError(f"{path} is damaged ({str(error).splitlines()[0]}). Fetch or fit it again.") from error
-        if metadata.get("ict.checksum") != digest(steering.checksum, metadata["ict.card"]):
-            raise IctError(f"{path} is damaged: it does not match its checksum. Fetch or fit it again.")
-        return steering
+        """Read a file, a run folder, a shipped name or a hub id: `Steering.load("smolvlm-256m")`."""
+        return cls(*read_steering(find_steering(source)))
 
-    def save(self, path: str | Path) -> None:
-        if not all(np.isfinite(array).all() for array in self.arrays.values()):
-            raise IctError("The shifts are not finite. Fit with --dtype bfloat16 or float32.")
-        card = self.card.model_dump_json()
-        metadata = {"ict.format": str(FORMAT), "ict.card": card, "ict.checksum": digest(self.checksum, card)}
-        write_bytes(Path(path), save({name: np.ascontiguousarray(a) for name, a in self.arrays.items()}, metadata))
+    @classmethod
+    def from_arrays(
+        cls, model: Any, shifts: Any, gains: Any = None, name: str = "mine", positions: Positions = "all"
+    ) -> "Steering":
+        """Make a steering that turns each head's output into `output * (1 + gain) + shift`.
+
+        Args:
+            model: The transformers model that it is for, or the result of `ict.load`.
+            shifts: A NumPy array or a torch tensor of [layers, heads, width]. It is copied.
+            gains: The same, or None.
+            name: What tables call it.
+            positions: "all", or "answer" to act from the last prompt token onward.
+
+        Example:
+            Steering.from_arrays(model, shifts).save("mine.safetensors")
+        """
+        if positions not in get_args(Positions):
+            raise IctError(f'positions must be "all" or "answer", not {positions!r}.')
+        target = Target.of(model)
+        arrays = {"final.shift": checked(shifts, "shifts", target.geometry)}
+        if gains is not None:
+            arrays["final.gain"] = checked(gains, "gains", target.geometry)
+        return cls(Card(target=target, method="custom", name=name, positions=positions), arrays)
+
+    def save(self, path: str | Path, replace: bool = False) -> None:
+        """Write a steering file. It takes the place of an intact steering file, and of nothing else.
+
+        With `replace`, whatever file is there is first renamed to NAME.earlier-N.
+        """
+        write_steering(Path(path), self.card, self.arrays, replace)
 
     def save_npz(self, path: str | Path) -> None:
-        """Every array, with `shifts` and `gains` as they are applied, in a new NumPy file."""
-        if Path(path).exists():
+        """Write every array, with `shifts` and `gains` as they are applied, to a new NumPy file."""
+        if os.path.lexists(path):
             raise IctError(f"{path} exists already. Choose another name.")
+        check_file(Path(path))
         gains = self.gains()
         arrays: dict[str, Any] = {"shifts": self.shifts(), **self.arrays, **({} if gains is None else {"gains": gains})}
         with atomic(Path(path)) as temporary, temporary.open("wb") as file:
             np.savez(file, **arrays)
 
-    @property
-    def checksum(self) -> str:
-        return digest({name: [a.shape, a.dtype, a.tobytes().hex()] for name, a in self.arrays.items()})
+    def apply(self, model: Any, strength: float = 1.0) -> AbstractContextManager[None]:
+        """Steer a model inside a `with` block. It is as it was afterwards.
+
+        Args:
+            model: A transformers model, also compiled or under PEFT; a pipeline; or the result of `ict.load`.
+            strength: A factor on the shifts and the gains.
+
+        Example:
+            with steering.apply(model, strength=0.5):
+                output = model.generate(**inputs)
+        """
+        from ict.steering.hooks import applied  # which imports torch
+
+        return applied(self.scaled(strength), model)
 
     def shifts(self) -> Array:
         """What `apply` adds to each head's output: [layers, heads, width]."""
-        if self.card.method != "ict":
+        if "final.shift" in self.arrays:
             return self.arrays["final.shift"]
         image, objects = (self.arrays[f"{level}.heads"][..., None] * self.arrays[f"{level}.shift"] for level in LEVELS)
-        return self.card.alpha * image + self.card.beta * objects  # Eq. 8
+        return (self.card.alpha or 0.0) * image + (self.card.beta or 0.0) * objects  # Eq. 8
 
     def gains(self) -> Array | None:
         """Each head's output is multiplied by 1 + gain before the shift: the same shape, or None."""
-        return None if self.card.method == "ict" else self.arrays.get("final.gain")
+        return self.arrays.get("final.gain")
 
-    def apply(self, model: Any) -> AbstractContextManager[None]:
-        """Steer a stock transformers model inside a `with` block. It is untouched afterwards."""
-        from ict.steering.hooks import applied
+    @property
+    def checksum(self) -> str:
+        """A hash of the stored arrays."""
+        return checksum_of(self.arrays)
 
-        return applied(self, model)
+    @property
+    def effect_digest(self) -> str:
+        """A hash of all that decides what `apply` does: the shifts, the gains and the positions."""
+        arrays = {name: bytes_digest(array.astype(np.float32).tobytes()) for name, array in self._applied().items()}
+        return digest(arrays, self.card.target.geometry, self.card.positions)
+
+    def scaled(self, strength: float) -> "Steering":
+        """The steering with its shifts and gains times `strength`, and without the scores that no longer hold."""
+        if not isinstance(strength, Real) or not math.isfinite(strength):
+            raise IctError(f"The strength must be a finite number, not {strength!r}.")
+        if strength == 1:
+            return self
+        card, factor = self.card, float(strength)
+        weights = {key: factor * value for key, value in {"alpha": card.alpha, "beta": card.beta}.items() if value}
+        origin = card.origin | {"strength": factor * card.origin.get("strength", 1)}
+        final = {name: factor * array for name, array in self.arrays.items() if name.startswith("final.")}
+        return Steering(card, {**self.arrays, **final}).with_card(**weights, origin=origin, held_out={}, captions={})
+
+    def __mul__(self, strength: float) -> "Steering":
+        return self.scaled(strength)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Steering":
+        return self.scaled(-1)
+
+    def __sub__(self, other: "Steering") -> "Steering":
+        return self + -other
+
+    def __add__(self, other: "Steering") -> "Steering":
+        """Shifts add to shifts, and gains to gains."""
+        if not isinstance(other, Steering):
+            return NotImplemented
+        first, second = self.card, other.card
+        if difference := first.target.difference(second.target):
+            raise IctError(f"Only steerings of one model can be added, but the second one's model {difference}.")
+        if first.positions != second.positions:
+            raise IctError("A steering of answer positions cannot be added to one of all positions.")
+        arrays = self._applied()
+        for name, array in other._applied().items():
+            arrays[name] = arrays[name] + array if name in arrays else array
+        card = Card(
+            target=first.target.model_copy(update={"signature": second.target.signature | first.target.signature}),
+            method="custom",
+            name=f"{first.name or first.method} + {second.name or second.method}",
+            positions=first.positions,
+            suffix=second.suffix if first.suffix is None else first.suffix,
+            fingerprints=list(dict.fromkeys(first.fingerprints + second.fingerprints)),
+        )
+        return Steering(card, arrays)
+
+    def __repr__(self) -> str:
+        card = self.card
+        return f"<Steering {card.name or card.method!r} for {card.target.model}, at {card.positions} positions>"
 
     def with_card(self, **changes: Any) -> "Steering":
-        return replace(self, card=self.card.model_copy(update=changes))
+        """The same arrays, with some fields of the card changed."""
+        return Steering(self.card.model_copy(update=changes), self.arrays)
 
     def ict(self, k: int | None = None, alpha: float | None = None, beta: float | None = None) -> "Steering":
         """ICT as published, from this file's probes, with other settings if they are given."""
         if "image.shift" not in self.arrays:
-            raise IctError("This steering was learned from another model, so it has no ICT levels.")
+            raise IctError(f"This is a {self.card.method} steering, so it has no ICT levels.")
         given = {name: value for name, value in {"k": k, "alpha": alpha, "beta": beta}.items() if value is not None}
         card = self.with_card(method="ict", positions=self.card.ict_positions, **given).card
         arrays = {name: array for name, array in self.arrays.items() if not name.startswith("final.")}
         for level in LEVELS:
-            arrays[f"{level}.heads"] = top_heads(arrays[f"{level}.accuracy"], arrays[f"{level}.loss"], card.k)
+            arrays[f"{level}.heads"] = top_heads(arrays[f"{level}.accuracy"], arrays[f"{level}.loss"], card.k or 0)
         return Steering(card, arrays)
 
     def part(self, name: Part | None, seed: int = 0) -> "Steering | None":
-        """One level, or a control with shifts of the same size. "none" is no steering at all."""
+        """One level, or a random control with shifts of the same size. "none" is no steering at all."""
         if name == "refined" and self.card.method != "refined":
             raise IctError("This steering was not refined.")
         if name in (None, "refined"):
@@ -151,19 +191,16 @@ class Steering:
             return None
         if name in ("ict", *LEVELS):
             return self.ict(alpha=0.0 if name == "object" else None, beta=0.0 if name == "image" else None)
-        rng = np.random.default_rng(seed)
+        if name not in ("random-heads", "random-directions"):
+            raise IctError(f"A steering has no part {name!r}. Choose from {', '.join(get_args(Part))}.")
+        # A control keeps what says where it acts and how strongly, and which photos it must not be tested on.
+        kept = {key: getattr(self.card, key) for key in ("positions", "alpha", "beta", "suffix", "fingerprints")}
+        card = Card(target=self.card.target, method=name, seed=seed, **kept)
         if name == "random-heads" and self.card.method == "ict":  # other heads, each with its own mean difference
-            heads = {f"{level}.heads": self.arrays[f"{level}.heads"] for level in LEVELS}
-            drawn = {key: rng.permutation(mask.ravel()).reshape(mask.shape) for key, mask in heads.items()}
-            return replace(self, arrays={**self.arrays, **drawn})
-        arrays = {
-            key: a for key, a in {"final.shift": self.shifts(), "final.gain": self.gains()}.items() if a is not None
-        }
-        order = np.argsort(rng.random(self.card.target.geometry[:2]))[..., None]
-        for key, array in arrays.items():
-            if name == "random-heads":  # every head is steered, so the heads of each layer change places
-                arrays[key] = np.take_along_axis(array, order, 1)
-            else:
-                noise = rng.standard_normal(array.shape, dtype=np.float32)
-                arrays[key] = noise * (np.linalg.norm(array, axis=-1) / np.linalg.norm(noise, axis=-1))[..., None]
-        return Steering(self.with_card(method="transferred").card, arrays)
+            masks = {f"{level}.heads": self.arrays[f"{level}.heads"] for level in LEVELS}
+            return Steering(card, {**self.arrays, **random_masks(masks, seed)})
+        return Steering(card, randomised(self._applied(), name, seed))
+
+    def _applied(self) -> dict[str, Array]:
+        gains = self.gains()
+        return {"final.shift": self.shifts()} | ({} if gains is None else {"final.gain": gains})

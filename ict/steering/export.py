@@ -1,173 +1,219 @@
-"""Folding a steering into a checkpoint that stock transformers and serving engines can read."""
+"""Writing a steered checkpoint that stock transformers and serving engines can read."""
 
 import re
 import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from ict.errors import IctError
+from ict.errors import IctError, missing_extra
 from ict.models.families import FAMILIES
-from ict.models.heads import Shift, decoder_of, geometry, sampled
+from ict.models.heads import Shift
 from ict.models.loading import cannot_load, revision_of
+from ict.models.signature import describe, short_name
 from ict.runs.files import read_json, write_json, write_text
 from ict.steering.artifact import Steering
-from ict.steering.hooks import as_shift, check_target
+from ict.steering.fold import Plan, fold, plan_fold
+from ict.steering.hooks import as_shift, check_finite
+from ict.steering.staging import check_destination, staged
 
-INDEX = "model.safetensors.index.json"
-PROJECTION = re.compile(r"(?!.*(?:vision|visual|audio)).*layers\.(\d+)\.self_attn\.([qkvo])_proj\.weight")
-Fold = Callable[[int, str, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]  # (layer, q/k/v/o, weight, bias)
-
-
-def _skeleton(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+CONFIG, INDEX, NOTE = "config.json", "model.safetensors.index.json", "STEERING.md"
+ATTENTION = re.compile(r"layers\.(\d+)\.self_attn\.([qkvo]_proj\.(?:weight|bias))")
+WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?")
+DOWNLOADED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "LICENSE*", "NOTICE*", "README.md"]
 
 
-def _fold(config: Any, shift: Shift) -> Fold:
-    """How this architecture can carry the shift. The config is changed to match."""
-    text, (_, heads, width) = config.get_text_config(), geometry(_skeleton(config))
-    if hasattr(text, "attention_bias"):
-        text.attention_bias = True
-    attention = decoder_of(_skeleton(config)).layers[0].self_attn
-    scale = None if shift.gain is None else 1 + shift.gain
+class Source:
+    """A checkpoint's files. Tensors are read when they are asked for."""
 
-    def into_output_bias(layer: int, kind: str, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        bias = weight.new_zeros(len(weight)) if bias is None else bias  # the switch gives all four a bias
-        if kind != "o":
-            return weight, bias
-        bias = bias.float() + weight.float() @ shift.add[layer]
-        return weight if scale is None else weight.float() * scale[layer], bias
+    def __init__(self, name: str) -> None:
+        if not name:
+            raise IctError("This steering does not say where its model is. Name it with --model.")
+        revision_of(name)
+        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=DOWNLOADED))
+        self.folder = folder.resolve()
+        if read_json(folder / CONFIG).get("model_type") == "qwen":
+            raise IctError("The original Qwen-VL has no architecture in stock transformers, so it cannot be exported.")
+        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(self.config, "quantization_config", None):
+            raise IctError("Quantised weights cannot take a steering. Export the full model, then quantise that.")
+        self.index = read_json(folder / INDEX) if (folder / INDEX).exists() else None
+        self.shards = sorted(set(self.index["weight_map"].values())) if self.index else ["model.safetensors"]
+        if not all(Path(shard).name == shard and (folder / shard).is_file() for shard in self.shards):
+            raise IctError(f"{folder} does not hold its weights as safetensors files.")
+        self.files = {shard: safe_open(folder / shard, "pt") for shard in self.shards}
+        self.shard_of = {key: shard for shard, file in self.files.items() for key in file.keys()}  # noqa: SIM118
+        self.attention: dict[int, dict[str, str]] = {}  # layer -> a name such as "o_proj.weight" -> its key
+        for key in self.shard_of:
+            if match := ATTENTION.fullmatch(short_name(key)):
+                self.attention.setdefault(int(match[1]), {})[match[2]] = key
 
-    def into_value_bias(layer: int, kind: str, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """A head's attention sums to one, so a bias on its values reaches its output unchanged."""
-        if kind in "kv" and bias is not None:  # each query head gets keys and values of its own
-            weight, bias = (
-                tensor.unflatten(0, (-1, width)).repeat_interleave(heads * width // len(tensor), 0).flatten(0, 1)
-                for tensor in (weight, bias)
-            )
-        if kind == "v" and bias is not None:
-            bias = bias.float() + shift.add[layer] / (1 if scale is None else scale[layer])
-        return weight.float() * scale[layer] if kind == "o" and scale is not None else weight, bias
+    def read(self, key: str) -> Tensor:
+        return self.files[self.shard_of[key]].get_tensor(key)
 
-    if all(getattr(getattr(attention, f"{kind}_proj", None), "bias", None) is not None for kind in "qkvo"):
-        return into_output_bias
-    if config.model_type in FAMILIES and getattr(getattr(attention, "v_proj", None), "bias", None) is not None:
-        text.num_key_value_heads = heads
-        return into_value_bias
-    raise IctError(f"A {text.model_type} decoder has no bias in its attention that could carry the shifts.")
-
-
-def _source(name: str) -> Path:
-    revision_of(name)
-    if PreTrainedConfig.get_config_dict(name)[0].get("model_type") == "qwen":
-        raise IctError("The original Qwen-VL has no architecture in stock transformers, so it cannot be exported.")
-    try:
-        wanted = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "LICENSE*"]
-        return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
-    except OSError as error:
-        raise cannot_load(name, error) from error
+    def other_files(self, folder: Path) -> Iterator[Path]:
+        """All but weights, which in another format would be unsteered; folders of weights; and hidden folders."""
+        for path in sorted(folder.iterdir()):
+            if path.is_file() and not WEIGHTS.fullmatch(path.name):
+                yield path.relative_to(self.folder)
+            elif path.is_dir() and not path.is_symlink() and not path.name.startswith("."):
+                holds_weights = any(WEIGHTS.fullmatch(below.name) for below in path.rglob("*"))
+                if not holds_weights:
+                    yield from self.other_files(path)
 
 
-def export(source: str | Path, out: Path, model: str | None = None) -> Path:
-    """Write the checkpoint shard by shard. Changed tensors are stored in float32, so that the fold is exact."""
-    steering = Steering.load(source)
+def export(
+    steering: Steering | str | Path,
+    out: str | Path,
+    model: str | Path | None = None,
+    strength: float = 1.0,
+    tiles: bool = True,
+    replace: bool = False,
+) -> Path:
+    """Write a copy of the steering's model with the steering folded into its attention weights.
+
+    Args:
+        steering: A steering, or whatever `Steering.load` takes.
+        out: A new or empty folder.
+        model: The model's hub id or folder, if it is not where the steering says.
+        strength: A factor on the shifts and the gains.
+        tiles: False sets the processor not to cut photos into tiles. Otherwise it is the source's.
+        replace: Rename a folder that is in the way to OUT.earlier-N.
+
+    Example:
+        export("smolvlm-256m", "steered", strength=0.5)
+    """
+    steering = (steering if isinstance(steering, Steering) else Steering.load(steering)).scaled(strength)
     if steering.card.positions != "all":
         raise IctError(
             "This steering acts at answer positions only, while a bias acts at every position, so it cannot be "
             "folded exactly. Export a refined steering, or fit with --positions all."
         )
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise IctError(f"{out} exists and is not empty. Choose another --out.")
-    folder = _source(model or steering.card.target.model)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise IctError("Quantised weights cannot take the shifts exactly. Export the full model, then quantise that.")
-    shards = (
-        sorted(set(read_json(folder / INDEX)["weight_map"].values()))
-        if (folder / INDEX).exists()
-        else ["model.safetensors"]
-    )
-    if not all(Path(shard).name == shard and (folder / shard).is_file() for shard in shards):
-        raise IctError(f"{folder} does not hold its weights as safetensors files.")
-    homes = {key: shard for shard in shards for key in safe_open(folder / shard, "pt").keys()}  # noqa: SIM118
+    destination, name = Path(out).resolve(), str(model or steering.card.target.model)
+    check_destination(destination, replace)
+    try:
+        source = Source(name)
+        with torch.device("meta"):
+            skeleton = AutoModelForImageTextToText.from_config(source.config, trust_remote_code=False)
+    except IctError:
+        raise
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise cannot_load(name, error) from error
+    if source.folder.is_relative_to(destination):
+        raise IctError(f"{out} holds the source model. Choose another --out.")
+    found = describe(skeleton, ((key, source.read(key)) for key in source.shard_of))
+    steering.card.target.check(found)
+    if not all("o_proj.weight" in source.attention.get(layer, ()) for layer in range(found.geometry[0])):
+        raise IctError(f"{source.folder} does not name its attention weights layers.N.self_attn.o_proj and so on.")
+    shift = as_shift(steering)
+    plan = plan_fold(source.config.get_text_config(), shift)
+    edited, copied = _edited_files(source, steering, plan, tiles), list(source.other_files(source.folder))
 
-    def read(key: str) -> Tensor:
-        return safe_open(folder / homes[key], "pt").get_tensor(key)
-
-    skeleton, layers = _skeleton(config), steering.card.target.geometry[0]
-    projections = {(int(match[1]), match[2]): key for key in homes if (match := PROJECTION.fullmatch(key))}
-    keys = {
-        "embedding": next((k for k in homes if k.endswith("embed_tokens.weight")), None),
-        "o_proj": projections.get((layers - 1, "o")),
-    }
-    check_target(steering, config, geometry(skeleton), {name: sampled(read(key)) for name, key in keys.items() if key})
-    fold = _fold(config, as_shift(steering))
-    if len(projections) != 4 * layers:
-        raise IctError(f"{folder} does not name its attention weights layers.N.self_attn.q_proj and so on.")
-    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    family = FAMILIES.get(config.model_type)
-    if family and family.no_tiles and not steering.card.target.tiles:
-        for option, value in family.no_tiles(config, processor).items():
-            setattr(processor.image_processor, option, value)
-
-    biases = {key.removesuffix("weight") + "bias" for key in projections.values()}  # each goes where its weight is
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.resolve().parent, prefix=f".{out.name}.") as temporary:
-        target, placed, size = Path(temporary, "checkpoint"), dict[str, str](), 0
-        target.mkdir()
-        for shard in shards:
-            tensors = {key: tensor for key, tensor in load_file(folder / shard).items() if key not in biases}
-            for (layer, kind), key in projections.items():
-                if homes[key] == shard:
-                    bias_key = key.removesuffix("weight") + "bias"
-                    tensors[key], bias = fold(layer, kind, tensors[key], read(bias_key) if bias_key in homes else None)
-                    tensors |= {} if bias is None else {bias_key: bias}
-            save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, target / shard, {"format": "pt"})
-            placed, size = placed | dict.fromkeys(tensors, shard), size + sum(t.nbytes for t in tensors.values())
-            del tensors
-        if (folder / INDEX).exists():
-            write_json(target / INDEX, {"metadata": {"total_size": size}, "weight_map": placed})
-        for path in (*folder.glob("generation_config.json"), *folder.glob("LICENSE*")):
-            shutil.copyfile(path, target / path.name)
-        config.ict_steering = steering.checksum
-        config.save_pretrained(target)
-        processor.save_pretrained(target)
-        write_text(target / "README.md", _model_card(steering))
-        target.replace(out)
-    return out
+    try:
+        with staged(destination, replace, last=CONFIG) as folder:
+            index = _write_weights(source, shift, plan, getattr(torch, found.dtype), folder)
+            for file in copied:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source.folder / file, folder / file)
+            for file_name, content in (edited | index).items():
+                write_json(folder / file_name, content)
+            write_text(folder / NOTE, _note(steering, tiles))
+            for kept in (*copied, *source.shards, *index):
+                shutil.copymode(source.folder / kept, folder / kept)
+    except (OSError, SafetensorError) as error:
+        raise IctError(f"Cannot write {out}: {error}") from error
+    return Path(out)
 
 
-def _model_card(steering: Steering) -> str:
+def _write_weights(source: Source, shift: Shift, plan: Plan, dtype: torch.dtype, folder: Path) -> dict[str, Any]:
+    """Write the shards one at a time. Returns the content of their index by its name, if there is one."""
+    placed: dict[str, str] = {}
+    size = 0
+    for shard in source.shards:
+        tensors = load_file(source.folder / shard)
+        changed = {}
+        for layer, keys in source.attention.items():
+            if layer >= len(shift.add) or not any(key in tensors for key in keys.values()):
+                continue
+            weights = {name: source.read(key) for name, key in keys.items()}
+            gain = None if shift.gain is None else shift.gain[layer]
+            for name, tensor in fold(weights, shift.add[layer], gain, plan).items():
+                key = keys["o_proj.weight"].removesuffix("o_proj.weight") + name
+                home = keys.get(name) or keys[name.replace("bias", "weight")]  # a new bias goes beside its weight
+                if home in tensors:
+                    check_finite(tensor, dtype)
+                    changed[key] = tensor.contiguous()
+        tensors |= changed
+        if changed:
+            save_file(tensors, folder / shard, source.files[shard].metadata())
+        else:
+            shutil.copyfile(source.folder / shard, folder / shard)
+        placed |= dict.fromkeys(tensors, shard)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if not source.index:
+        return {}
+    metadata = source.index.get("metadata", {}) | {"total_size": size}
+    return {INDEX: source.index | {"metadata": metadata, "weight_map": placed}}
+
+
+def _edited_files(source: Source, steering: Steering, plan: Plan, tiles: bool) -> dict[str, Any]:
+    """The JSON files that differ from the source's, each in the keys that must."""
+    config = read_json(source.folder / CONFIG)
+    edited = {}
+    if plan.carrier:
+        config.get("text_config", config).update(plan.switches)
+        config.update({key: value for key, value in plan.switches.items() if key in config})  # some hold both
+        config["ict_steering"] = steering.effect_digest  # so that it is not steered twice
+        edited[CONFIG] = config
+    if tiles is False and (options := _no_tiles(source)):
+        if "image_grid_pinpoints" in options:  # the model lays the tiles out by its own copy
+            edited[CONFIG] = config | {"image_grid_pinpoints": options["image_grid_pinpoints"]}
+        for name in ("preprocessor_config.json", "processor_config.json"):
+            content = read_json(source.folder / name) if (source.folder / name).is_file() else {}
+            if settings := content if name == "preprocessor_config.json" else content.get("image_processor"):
+                settings.update(options)
+                edited[name] = content
+    return edited
+
+
+def _no_tiles(source: Source) -> dict[str, Any]:
+    """The image processor's settings for one view of a photo."""
+    family = FAMILIES.get(source.config.model_type)
+    if family is None:
+        raise IctError(f"ict does not know how a {source.config.model_type} cuts photos. Leave out --no-tiles.")
+    if family.no_tiles is None:
+        return {}
+    try:
+        processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
+    except ImportError as error:
+        raise missing_extra("families", "This model's processor") from error
+    except (OSError, ValueError) as error:
+        raise cannot_load(str(source.folder), error) from error
+    options = dict(family.no_tiles(source.config, processor))
+    if grid := getattr(processor.image_processor, "image_grid_pinpoints", None):
+        options["image_grid_pinpoints"] = grid
+    if "crop_to_patches" in options:  # InternVL's processor overrides the stored switch, but not the count
+        options |= {"min_patches": 1, "max_patches": 1}
+    return options
+
+
+def _note(steering: Steering, tiles: bool) -> str:
     card = steering.card
     name = Path(card.target.model).name if Path(card.target.model).is_absolute() else card.target.model
-    scores = [
-        f"| {method} | {figures['accuracy']:.1%} | {figures['auroc']:.1%} |"
-        for method, figures in card.held_out.items()
-    ]
-    table = [
-        "",
-        "On held-out calibration photos, where the settings were also chosen:",
-        "",
-        "| method | accuracy | AUROC |",
-        "|---|--:|--:|",
-        *scores,
-    ]
     lines = [
-        *("---", "library_name: transformers", "pipeline_tag: image-text-to-text", "---", ""),
-        f"# `{name}` with ict's {card.method} steering folded in",
+        f"# `{name}` with the steering `{card.name or card.method}` folded in by ict",
         "",
-        f"Made from revision `{card.target.revision}`, whose licence applies.",
-        "Only the decoder's attention projections differ from it.",
+        f"The steering's digest is `{steering.effect_digest}`, at strength {card.origin.get('strength', 1):g}.",
+        f"It was made for use {'with' if card.target.tiles else 'without'} image tiles.",
+        "The decoder's attention projections differ from the source's, whose licence applies.",
+        "The processor is set not to cut photos into tiles." if tiles is False else "The processor is the source's.",
         "Load it with `AutoModelForImageTextToText` and `AutoProcessor`; ict is not needed.",
-        f"It was fitted {'with' if card.target.tiles else 'without'} image tiles, and its processor is set likewise.",
     ]
-    return "\n".join(lines + table * bool(scores)) + "\n"
+    return "\n".join(lines) + "\n"

@@ -1,52 +1,34 @@
 """Applying a steering to a stock model, around its own `generate` or `forward`."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from typing import Any, Protocol
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from ict.errors import IctError
-from ict.models.heads import AnswerPositions, Shift, at_heads, geometry, head_sites, signature
-
-if TYPE_CHECKING:
-    from ict.steering.artifact import Steering
-
-_steered: WeakSet[Any] = WeakSet()
-
-
-def check_model(steering: "Steering", model: Any) -> None:
-    check_target(steering, model.config, geometry(model), signature(model))
+from ict.models.heads import STEERED, Shift, at_heads, decoder_of, head_sites, is_steered, unwrapped
+from ict.models.signature import describe
+from ict.steering.card import Card
+from ict.steering.positions import AnswerPositions, around_decoder
+from ict.steering.storage import Array
 
 
-def check_target(
-    steering: "Steering", config: Any, shape: tuple[int, int, int], weights: dict[str, list[float]]
-) -> None:
-    target, problem = steering.card.target, None
-    if getattr(config, "ict_steering", None):
-        raise IctError("This checkpoint was exported by ict: it has a steering folded in already.")
-    if (config.model_type, shape) != (target.model_type, target.geometry):
-        problem = f"is a {config.model_type} of {shape} (layers, heads, width)"
-    elif not all(
-        len(values) == len(target.signature[name])
-        and np.allclose(values, target.signature[name], rtol=2**-7, atol=1e-6)  # any dtype's rounding
-        for name, values in weights.items()
-        if name in target.signature
-    ):
-        problem = "has other weights"
-    if problem:
-        raise IctError(
-            f"This steering is for the model {target.model}, a {target.model_type} of {target.geometry}, "
-            f"but the model given {problem}. `ict transfer` carries a steering to another model."
-        )
+class Applicable(Protocol):
+    """What this module needs of a steering."""
+
+    @property
+    def card(self) -> Card: ...
+    def shifts(self) -> Array: ...
+    def gains(self) -> Array | None: ...
 
 
-def as_shift(steering: "Steering") -> Shift:
-    add, gain = (None if a is None else torch.tensor(a).flatten(1) for a in (steering.shifts(), steering.gains()))
-    assert add is not None
-    return Shift(add, gain, steering.card.positions == "answer")
+def as_shift(steering: Applicable) -> Shift:
+    gains = steering.gains()
+    gain = None if gains is None else torch.tensor(gains).flatten(1)
+    return Shift(torch.tensor(steering.shifts()).flatten(1), gain, steering.card.positions == "answer")
 
 
 def as_arrays(shift: Shift, shape: tuple[int, int, int]) -> dict[str, Any]:
@@ -55,15 +37,80 @@ def as_arrays(shift: Shift, shape: tuple[int, int, int]) -> dict[str, Any]:
     return {name: tensor.view(shape).cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
 
 
+def check_finite(values: Tensor | None, dtype: torch.dtype) -> None:
+    if values is not None and not values.to(dtype).isfinite().all():
+        raise IctError(
+            f"With this steering the model's values overflow {str(dtype).removeprefix('torch.')}. "
+            f"Use a lower strength{', or bfloat16' if dtype == torch.float16 else ''}."
+        )
+
+
+def check_model(steering: Applicable, model: Any) -> None:
+    """Raise unless this is the steering's model, in a dtype that can hold the steering's values."""
+    found, shift = describe(model), as_shift(steering)
+    steering.card.target.check(found)
+    for values in (shift.add, shift.gain):
+        check_finite(values, getattr(torch, found.dtype))
+
+
+class _Uncompiled:
+    """Runs compiled code uncompiled while any block is open: torch does not notice hooks added after compiling.
+
+    That setting is process-wide, and blocks on different models may end in any order, so they are counted.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._stance.close()
+
+
+_uncompiled = _Uncompiled()
+
+
 @contextmanager
-def applied(steering: "Steering", model: Any) -> Iterator[None]:
+def applied(steering: Applicable, model: Any) -> Iterator[None]:
+    model = unwrapped(model)
     check_model(steering, model)
-    if model in _steered:
-        raise IctError("This model is being steered already; a second `apply` would add the shifts twice.")
-    shift = as_shift(steering)
+    if is_steered(model):
+        raise IctError("This model is being steered already. To apply two steerings, add them: (a + b).apply(model).")
+    shift, layers = as_shift(steering), decoder_of(model).layers
+    reached = False
+
+    def edit(layer: int, heads: Tensor) -> Tensor:
+        nonlocal reached
+        reached = True
+        return steer(layer, heads)
+
+    def check_reached(module: Any, args: Any, output: Any) -> None:
+        if not reached:
+            raise IctError(
+                "The model ran without calling its o_proj modules, so it was not steered. Its attention may be "
+                "fused or captured in a graph. Export the steering, and load the export instead."
+            )
+
+    def check_overflow(module: Any, args: Any, output: Any) -> None:
+        if output[0].dtype == torch.float16:  # values that fit can still add up to more than fits
+            check_finite(output[0], torch.float16)
+
     with ExitStack() as stack:
-        _steered.add(model)
-        stack.callback(_steered.discard, model)
-        edit = shift.edit(stack.enter_context(AnswerPositions(model))) if shift.answer_only else shift.edit()
+        STEERED.add(layers)
+        stack.callback(STEERED.discard, layers)
+        stack.enter_context(_uncompiled)
+        steer = shift.edit(AnswerPositions(model, stack)) if shift.answer_only else shift.edit()
         stack.enter_context(at_heads(head_sites(model), edit))
+        modules = around_decoder(model)
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(check_reached))
+        stack.enter_context(modules[-1].register_forward_hook(check_overflow))
         yield
