@@ -251,3 +251,4 @@ class DownloadSettings(Settings):
     out: Path = Field(description="The folder to fill.")
     limit: int = option(500, "How many photos chair and calibration draw.", ge=1)
     mirror: str | None = option(None, "Fetch https://HOST/PATH from MIRROR/HOST/PATH.")
+    replace: bool = option(False, "Move files that ict did not write, or that have changed, to OUT/earlier.")

@@ -10,29 +10,41 @@ from ict.cli import printing
 
 scores = typer.Typer(help="Score any tool's answers, with no model.", no_args_is_help=True)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with rates as fractions.")]
+ReplyField = Annotated[str | None, typer.Option(help="The field with the model's replies.")]
+LabelField = Annotated[str | None, typer.Option(help="The field with the true answers.")]
+QuestionField = Annotated[str | None, typer.Option(help="The field with the questions.")]
 
 
 @scores.command()
 def pope(
     questions: Path,
-    answers: Path,
+    answers: Annotated[Path | None, typer.Argument(help="Not needed if QUESTIONS holds the replies too.")] = None,
     official: Annotated[bool, typer.Option("--official", help="Read answers by POPE's own rule.")] = False,
     subset: Annotated[bool, typer.Option("--subset", help="Skip answers to other questions, as for RePOPE.")] = False,
     split: Annotated[str | None, typer.Option(help="random, popular or adversarial, if QUESTIONS has several.")] = None,
+    reply_field: ReplyField = None,
+    label_field: LabelField = None,
+    question_field: QuestionField = None,
+    id_field: Annotated[str | None, typer.Option(help="The field with the ids, in each file that has it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answers to a POPE file, joined by id."""
-    printing.scores(ict.score_pope(questions, answers, official, subset, split), as_json)
+    """Answers to a POPE file, joined by id or by the question's text."""
+    fields = {"reply_field": reply_field, "label_field": label_field, "question_field": question_field}
+    printing.scores(ict.score_pope(questions, answers, official, subset, split, id_field=id_field, **fields), as_json)
 
 
 @scores.command()
 def mme(
     folder: Path,
     official: Annotated[bool, typer.Option(help="Read answers by the kit's rule, or by ict's parser.")] = True,
+    reply_field: ReplyField = None,
+    label_field: LabelField = None,
+    question_field: QuestionField = None,
     as_json: AsJson = False,
 ) -> None:
-    """A folder of results in the layout of MME's kit."""
-    printing.scores(ict.score_mme(folder, official), as_json)
+    """A folder of results in the layout of MME's kit, or one log of lmms-eval or VLMEvalKit."""
+    fields = {"reply_field": reply_field, "label_field": label_field, "question_field": question_field}
+    printing.scores(ict.score_mme(folder, official, **fields), as_json)
 
 
 @scores.command()
@@ -41,7 +53,11 @@ def chair(
     objects: Annotated[list[Path], typer.Option(help="COCO instances and captions, or lists by image id. Repeatable.")],
     synonyms: Annotated[Path, typer.Option(help="CHAIR's synonym list.")],
     official: Annotated[bool, typer.Option(help='Miss the word "bus", as CHAIR\'s own script does.')] = True,
+    rule: Annotated[str, typer.Option(help="original, or wordnet as in OPERA, PAI, DeCo and VISTA.")] = "original",
+    reply_field: ReplyField = None,
+    image_field: Annotated[str | None, typer.Option(help="The field with the photos' ids or paths.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Captions, each with its image_id or image."""
-    printing.scores(ict.score_chair(captions, objects, synonyms, official), as_json)
+    options = {"rule": rule, "reply_field": reply_field, "image_field": image_field}
+    printing.scores(ict.score_chair(captions, objects, synonyms, official, **options), as_json)

@@ -1,13 +1,18 @@
-"""MME: its two folder layouts, the hub's parquet, and the result files of its kit."""
+"""MME: its two folder layouts, tables such as the hub's parquet, and the result files of its kit."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ict.data.photos import PhotoFolder
-from ict.data.questions import LABEL, TEXT, Question, parse_label, stored_photo
-from ict.data.tables import cell, read_rows
+from ict.data.answers import parse_answer
+from ict.data.embedded import unpack_photos
+from ict.data.fields import FieldChooser, Fields, parse_label
+from ict.data.folder import PhotoFolder
+from ict.data.questions import Question, parse_question
+from ict.data.tables import column, read_rows
 from ict.errors import IctError, refuse
+from ict.runs import workers
 from ict.runs.files import read_text
 
 HALLUCINATION = ("existence", "count", "position", "color")
@@ -15,7 +20,12 @@ PERCEPTION = (*HALLUCINATION, "posters", "celebrity", "scene", "landmark", "artw
 COGNITION = ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning")
 SUBTASKS = {name.lower(): name for name in (*PERCEPTION, *COGNITION)}
 
-Item = tuple[str, str, Path | None, str, str, str]  # subtask, photo's name, its path, question, label, where
+
+@dataclass(frozen=True)
+class Item:
+    subtask: str
+    question: Question
+    reply: str = ""
 
 
 def _lines(path: Path, cells: int) -> Iterator[tuple[str, list[str]]]:
@@ -26,69 +36,96 @@ def _lines(path: Path, cells: int) -> Iterator[tuple[str, list[str]]]:
             yield f"{path}, line {number}", parts
 
 
+def _question(image: str, text: str, label: str, where: str, path: Path | None = None) -> Question:
+    if parse_label(label) is None:
+        raise IctError(f"{where}: the label {label!r} is unknown; write Yes or No.")
+    return Question(0, image.strip(), text.strip(), parse_label(label), path, where)
+
+
 def _release(root: Path, wanted: Sequence[str]) -> Iterator[Item]:
     for folder in sorted(path for path in root.iterdir() if path.is_dir()):
-        if (subtask := SUBTASKS.get(folder.name.lower(), "")) in wanted:
-            photos = PhotoFolder(folder)
+        if (subtask := SUBTASKS.get(column(folder.name), "")) in wanted:
+            photos, used = PhotoFolder(folder), set()
             for file in sorted(folder.rglob("[!.]*.[tT][xX][tT]")):
-                if not (name := photos.find(file.stem)):
+                beside = file.relative_to(folder).with_suffix("").as_posix()
+                if not (name := photos.find(beside) or photos.find(file.stem)):
                     raise IctError(f"{file} has no photo of the same name in {folder}.")
+                used.add(name)
                 for where, (text, label) in _lines(file, 2):
-                    yield subtask, Path(name).name, photos.paths[name], text, label, where
+                    yield Item(subtask, _question(Path(name).name, text, label, where, photos.paths[name]))
+            if unused := len(photos.paths) - len(used):
+                workers.say(f"Skipped in {folder}, photos with no questions: {unused:,}")
 
 
-def _table(path: Path, wanted: Sequence[str]) -> Iterator[Item]:
-    for where, row in read_rows(path, TEXT):
-        subtask, text = SUBTASKS.get(str(row.get("category")).lower()), cell(row, *TEXT)
-        if subtask is None or subtask in wanted:
-            if not (subtask and text and (photo := stored_photo(row.get("image")))):
-                raise IctError(f"{path}, {where}: a row needs one of MME's categories, a question and an image.")
-            yield (
-                subtask,
-                Path(str(row.get("question_id"))).name,
-                photo,
-                text,
-                str(cell(row, *LABEL)),
-                f"{path}, {where}",
-            )
+def _table(path: Path, wanted: Sequence[str], given: Fields, answered: bool = False) -> Iterator[Item]:
+    """The hub's parquet and VLMEvalKit's table, or with `answered` a harness's log of either."""
+
+    def is_wanted(category: str) -> bool:
+        if column(category) not in SUBTASKS:
+            raise IctError(f"{path}: a row needs one of MME's subtasks as its category, not {category!r}.")
+        return SUBTASKS[column(category)] in wanted
+
+    rows = unpack_photos((r for r in read_rows(path, given.header) if is_wanted(r.text("category"))), not answered)
+    if not rows:
+        return
+    fields = FieldChooser(path, rows, given).for_questions(labelled=True)
+    replies = FieldChooser(path, rows, replace(given, label=fields.label)).for_answers() if answered else None
+    for number, row in enumerate(rows, 1):
+        where = f"{path}, {row.where}"
+        try:
+            question = parse_question(row, number, fields, labelled=True, photos=not answered)
+            reply = parse_answer(row, replies).text if replies else ""
+        except ValueError as error:
+            raise IctError(f"{where}: {error}.") from None
+        name = Path(row.text("question_id") or question.image).name  # the two questions of a photo share it
+        if not name or not (answered or question.path):
+            raise IctError(f"{where}: a row needs its image.")
+        yield Item(SUBTASKS[column(row.text("category"))], replace(question, image=name, where=where), reply)
 
 
-def _paired(items: Sequence[Item]) -> dict[str, list[Question]]:
-    sets, seen, problems = defaultdict(list), Counter[tuple[str, str]](), []
-    for subtask, name, path, text, label, where in items:
-        seen[subtask, name] += 1
-        sets[subtask].append(
-            Question(f"{name}/{seen[subtask, name]}", name, text.strip(), parse_label(label), path, where)
-        )
-        if parse_label(label) is None:
-            problems.append(f"{where}: the label {label!r} is unknown; write Yes or No")
-    problems += [f"{subtask}/{name} has {n} questions, not two" for (subtask, name), n in seen.items() if n != 2]
-    refuse("Mend MME's files:", problems)
-    return {name: sets[name] for name in SUBTASKS.values() if name in sets}
+def _paired(items: Sequence[Item]) -> list[Item]:
+    """In the order of the subtasks, each question with an id that names its photo."""
+    seen, numbered = Counter[tuple[str, str]](), []
+    for item in items:
+        image = item.question.image
+        seen[item.subtask, image] += 1
+        numbered.append(replace(item, question=replace(item.question, id=f"{image}/{seen[item.subtask, image]}")))
+    problems = [f"{subtask}/{name} has {n} questions, not two" for (subtask, name), n in seen.items() if n != 2]
+    refuse("Fix MME's files:", problems)
+    return sorted(numbered, key=lambda item: list(SUBTASKS.values()).index(item.subtask))
 
 
-def read_mme(sources: Sequence[Path], hallucination: bool = False) -> dict[str, list[Question]]:
+def read_mme(
+    sources: Sequence[Path], hallucination: bool = False, fields: Fields | None = None
+) -> dict[str, list[Question]]:
     wanted, items = HALLUCINATION if hallucination else tuple(SUBTASKS.values()), list[Item]()
     for source in sources:
         tables = sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
         found = list(_release(source, wanted)) if source.is_dir() else []
-        items += found or [item for table in tables for item in _table(table, wanted)]
+        items += found or [item for table in tables for item in _table(table, wanted, fields or Fields())]
     if not items:
         raise IctError(f"{sources[0]} holds no MME subtask: expected folders such as existence/, or parquet files.")
-    return _paired(items)
+    sets = defaultdict(list)
+    for item in _paired(items):
+        sets[item.subtask].append(item.question)
+    return dict(sets)
 
 
-def read_kit(folder: Path) -> dict[str, list[tuple[Question, str]]]:
-    """SUBTASK.txt files with the photo, question, label and answer on each line."""
-    items, replies = list[Item](), defaultdict(list)
-    for file in sorted((folder / "kit" if (folder / "kit").is_dir() else folder).glob("*.[tT][xX][tT]")):
-        if subtask := SUBTASKS.get(file.stem.lower()):
+def read_results(source: Path, fields: Fields | None = None) -> list[Item]:
+    """The kit's SUBTASK.txt files, with the photo, question, label and reply on each line; or a harness's log."""
+    if source.is_file() and source.suffix.lower() != ".txt":
+        return _paired(list(_table(source, tuple(SUBTASKS.values()), fields or Fields(), answered=True)))
+    folder = source / "kit" if (source / "kit").is_dir() else source
+    items = []
+    for file in [source] if source.is_file() else sorted(folder.glob("[!.]*.[tT][xX][tT]")):
+        if subtask := SUBTASKS.get(column(file.stem)):
             for where, (name, text, label, reply) in _lines(file, 4):
-                items.append((subtask, name, None, text, label, where))
-                replies[subtask].append(reply)
+                items.append(Item(subtask, _question(name, text, label, where), reply))
+        else:
+            workers.say(f"Skipped {file}: MME has no subtask of that name.")
     if not items:
-        raise IctError(f"{folder} holds no MME results: expected files such as existence.txt.")
-    return {name: list(zip(questions, replies[name], strict=True)) for name, questions in _paired(items).items()}
+        raise IctError(f"{source} holds no MME results: expected files such as existence.txt.")
+    return _paired(items)
 
 
 def kit_line(image: str, prompt: str, label: bool, reply: str) -> str:

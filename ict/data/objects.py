@@ -3,18 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Self
 
+from ict.data.categories import COCO_NAMES as COCO_NAMES
+from ict.data.categories import IRREGULAR, as_words
 from ict.errors import IctError
 from ict.runs.files import read_text
-
-COCO_NAMES = (  # noqa: SIM905
-    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,parking meter,"
-    "bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,tie,suitcase,frisbee,"
-    "skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,"
-    "wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,"
-    "chair,couch,potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,"
-    "toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
-).split(",")
 
 # What people, and models, commonly write for a name. Refinement reads captions with these.
 # "Table" and "desk" are left out: COCO boxes dining tables only, so most true mentions would count as invented.
@@ -45,7 +39,6 @@ EVERYDAY = {
     "refrigerator": "fridge",
 }
 
-_IRREGULAR = {"men": "man", "women": "woman", "children": "child", "mice": "mouse", "geese": "goose", "oxen": "ox"}
 _ENDINGS = (("ves", "fe"), ("ves", "f"), ("s", ""), ("es", ""), ("ies", "y"), ("men", "man"))
 _ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe", "animal", "cub")
 # CHAIR's two-word phrases whose parts would mislead, each with the one word that it stands for.
@@ -68,22 +61,34 @@ class Lexicon:
     def __init__(self, synonyms: Mapping[str, Iterable[str]], official: bool = True) -> None:
         self.official = official
         self.synonyms = {name: list(words) for name, words in synonyms.items()}
-        self.names = {word.lower(): name for name, words in self.synonyms.items() for word in (*words, name) if word}
-        self.names |= {name.lower(): name for name in synonyms}
-        self._phrases = {tuple(word.split()): word for word in self.names if " " in word} | _PHRASES
-        self._known = {*self.names, *(word for phrase in self._phrases for word in phrase)}
+        self.names = {words: name for name, words in as_words(synonyms).items()}
+        self.names |= {_key(word): name for name, words in self.synonyms.items() for word in words if _key(word)}
+        self.names |= {_key(name): name for name in synonyms}
+        self.phrases = _PHRASES | {tuple(word.split()): word for word in self.names if " " in word}
+        if official:  # CHAIR's script joins two words at most, so it finds a stove and an oven in this one
+            self.phrases.pop(("stove", "top", "oven"), None)
+        self._longest = max(map(len, self.phrases))
+        self._known = {*self.names, *(word for phrase in self.phrases for word in phrase)}
 
     @classmethod
     def everyday(cls, names: Iterable[str]) -> "Lexicon":
         return cls({name: EVERYDAY.get(name, "").split(",") for name in names}, official=False)
 
     @classmethod
-    def read(cls, path: Path, official: bool = True) -> "Lexicon":
-        """One object a line: its name, then its synonyms, between commas."""
-        lines = [[word.strip() for word in line.lower().split(",")] for line in read_text(path).splitlines()]
-        if not (synonyms := {line[0]: line for line in lines if line[0]}):
+    def read(cls, path: Path, official: bool = True) -> Self:
+        """One object a line: its name, then its synonyms, between commas, semicolons or tabs."""
+        synonyms: dict[str, list[str]] = {}
+        for line in read_text(path).lower().splitlines():
+            cells = (word.strip().strip('"').strip() for word in re.split(r"[,;\t|]", line))
+            if words := [word for word in cells if word]:
+                synonyms.setdefault(words[0], []).extend(words)
+        if not synonyms:
             raise IctError(f"{path} lists no objects.")
         return cls(synonyms, official)
+
+    def name_of(self, category: str) -> str:
+        """The object that a category of an annotation file stands for."""
+        return self.names.get(_key(category)) or self.names.get(as_words([category])[category], category)
 
     def singular(self, word: str) -> str:
         """Only words of the lexicon matter, so an ending is undone only where that gives one."""
@@ -91,23 +96,32 @@ class Lexicon:
             return word[:-1]
         if word in self._known:
             return word
-        guesses = [_IRREGULAR.get(word), *(word.removesuffix(old) + new for old, new in _ENDINGS if word.endswith(old))]
+        guesses = [IRREGULAR.get(word), *(word.removesuffix(old) + new for old, new in _ENDINGS if word.endswith(old))]
         return next((guess for guess in guesses if guess in self._known), word)
 
+    def lemmas(self, caption: str) -> list[str]:
+        return [self.singular(word) for word in split_words(caption)]
+
     def mentions(self, caption: str) -> list[str]:
-        words, joined = [self.singular(word) for word in split_words(caption)], []
+        """The objects that a caption names, in order. The longest phrase wins."""
+        words, joined = self.lemmas(caption), []
         while words:
-            phrase = self._phrases.get(tuple(words[:2]))
-            joined.append(words[0] if phrase is None else phrase)
-            del words[: 1 if phrase is None else 2]
+            starts = (tuple(words[:length]) for length in range(self._longest, 1, -1))
+            phrase = next((start for start in starts if start in self.phrases), None)
+            joined.append(self.phrases[phrase] if phrase else words[0])
+            del words[: len(phrase) if phrase else 1]
         return [
             self.names[word] for word in joined if word in self.names and not (word == "seat" and "toilet" in joined)
         ]
 
 
+def _key(name: str) -> str:
+    return " ".join(split_words(name))
+
+
 def split_words(text: str) -> list[str]:
     """Words and punctuation marks. A hyphenated word stays whole."""
-    return re.findall(r"\w+(?:-\w+)*|[^\w\s]", text.lower())
+    return re.findall(r"\w+(?:-\w+)*|[^\w\s]", text.lower().replace("_", " "))
 
 
 def with_article(name: str) -> str:
@@ -116,7 +130,6 @@ def with_article(name: str) -> str:
 
 def object_asked(question: str) -> str | None:
     """The object of a POPE-style question."""
-    match = re.match(
-        r"(?:<image>)?\s*is there (?:an? )?(.+?) in (?:the|this) (?:iman?ge|picture|photo)", question, re.I
-    )
+    start = r"(?:<image>|user:|question:|\s)*"
+    match = re.match(start + r"is there (?:an? )?(.+?) in (?:the|this) (?:iman?ge|picture|photo)", question, re.I)
     return match[1].lower() if match else None

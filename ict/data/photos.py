@@ -1,21 +1,21 @@
-"""Finding, checking and opening photos."""
+"""Checking and opening photos."""
 
 import os
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, UnidentifiedImageError
 
+from ict.data.folder import PhotoFolder as PhotoFolder
+from ict.data.pixels import as_shown, open_bytes
 from ict.errors import IctError, refuse
-from ict.runs.files import file_digest
+from ict.runs.files import bytes_digest
 
 MAX_PIXELS = 64_000_000
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
 ORIENTATION = 0x0112  # the EXIF tag
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as fractions of the upright photo
@@ -23,27 +23,62 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom, as fraction
 
 @dataclass(frozen=True)
 class Photo:
-    path: Path
+    path: Path | None  # None for an image in memory
     name: str  # what the user's files call it
-    digest: str  # of the file's bytes
+    digest: str  # of the file's bytes, or of the pixels in memory
     fingerprint: str  # of its look: survives renaming, resizing and re-encoding
     size: tuple[int, int]  # as stored, before any EXIF rotation
     orientation: int = 1
+    image: Image.Image | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def from_image(cls, image: Image.Image) -> "Photo":
+        """A copy of an image in memory, so later changes to that image do not reach it."""
+        with _decoding("The image"):
+            _check_size(image)
+            shown = as_shown(image)
+        digest = bytes_digest(f"{image.mode} {shown.size}".encode() + shown.tobytes())
+        return cls(None, f"image-{digest}", digest, fingerprint(shown), shown.size, image=shown)
+
+    def open(self) -> Image.Image:
+        """The pixels that `digest` stands for, as a viewer shows them."""
+        if self.image is not None:
+            return self.image.copy()
+        assert self.path is not None
+        with _decoding(self.path):
+            data = self.path.read_bytes()
+            if bytes_digest(data) != self.digest:
+                raise IctError(f"{self.path} has changed since this run read it. Run the command again.")
+            return as_shown(open_bytes(data))
+
+
+@contextmanager
+def _decoding(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except IctError:
+        raise
+    except Image.DecompressionBombError:
+        raise IctError(f"{source} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except FileNotFoundError:
+        raise IctError(f"{source} does not exist.") from None
+    except UnidentifiedImageError:
+        raise IctError(f"{source} is not a whole photo in a supported format. Replace or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        raise IctError(f"{source} is not a whole photo ({str(error).strip()}). Replace or remove it.") from error
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if not image.width * image.height:
+        raise ValueError("it has no pixels")
 
 
 def open_photo(path: Path) -> Image.Image:
-    """The photo as a viewer shows it: upright, 8-bit RGB, on white where it is transparent."""
-    with Image.open(path) as stored:
-        return _as_shown(stored)
-
-
-def _as_shown(stored: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255 instead of scaling them
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    """Whatever is at the path now, as a viewer shows it. Work that is stored under a digest uses `Photo.open`."""
+    with _decoding(path):
+        return as_shown(open_bytes(path.read_bytes()))
 
 
 def fingerprint(image: Image.Image) -> str:
@@ -65,20 +100,14 @@ def look_alikes(photos: Iterable[Photo], fingerprints: Iterable[str]) -> list[Ph
 
 
 def read_photo(path: Path, name: str | None = None) -> Photo:
-    try:
-        with Image.open(path) as stored:
-            size, orientation = stored.size, stored.getexif().get(ORIENTATION, 1)
-            if size[0] * size[1] > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            stored.draft(None, (128, 128))  # a JPEG is still read to its end, but decoded small
-            look = fingerprint(_as_shown(stored))
-    except Image.DecompressionBombError:
-        raise IctError(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except FileNotFoundError:
-        raise IctError(f"{path} does not exist.") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise IctError(f"{path} is not a whole photo ({error}). Replace or remove it.") from error
-    return Photo(path, name or path.name, file_digest(path), look, size, orientation)
+    with _decoding(path):
+        data = path.read_bytes()
+        stored = open_bytes(data)
+        _check_size(stored)
+        size, orientation = stored.size, stored.getexif().get(ORIENTATION, 1)
+        stored.draft(None, (128, 128))  # a JPEG is still read to its end, but decoded small
+        look = fingerprint(as_shown(stored))
+    return Photo(path, name or path.name, bytes_digest(data), look, size, orientation)
 
 
 def read_photos(paths: dict[str, Path]) -> dict[str, Photo]:
@@ -94,41 +123,3 @@ def read_photos(paths: dict[str, Path]) -> dict[str, Photo]:
         results = list(pool.map(attempt, paths))
     refuse("Some photos cannot be used:", [result for result in results if isinstance(result, str)])
     return {result.name: result for result in results if isinstance(result, Photo)}
-
-
-class PhotoFolder:
-    """The photos below a folder, found by the names that question and annotation files give them."""
-
-    def __init__(self, root: Path) -> None:
-        if not root.is_dir():
-            raise IctError(f"{root} is not a folder of photos.")
-        self.root = root
-        self.paths: dict[str, Path] = {}
-        for folder, below, files in os.walk(root, followlinks=True):
-            below[:] = [name for name in below if not name.startswith((".", "__MACOSX"))]
-            for path in (Path(folder, name) for name in files if not name.startswith(".")):
-                if path.suffix.lower() in SUFFIXES:
-                    self.paths[path.relative_to(root).as_posix()] = path
-        self.paths = dict(sorted(self.paths.items()))
-        self._by_stem = defaultdict(list)
-        for name in self.paths:
-            self._by_stem[_loose(name)[-1]].append(name)
-
-    def find(self, name: str) -> str | None:
-        """The key in `paths`. Letter case, accents' encoding, the extension and leading folders may differ."""
-        if name in self.paths:
-            return name
-        wanted = _loose(name)
-        found = [
-            candidate
-            for candidate in self._by_stem.get(wanted[-1], [])
-            if all(a == b for a, b in zip(reversed(wanted), reversed(_loose(candidate)), strict=False))
-        ]
-        if len(found) > 1:
-            raise IctError(f"{name!r} could be {found[0]} or {found[1]} in {self.root}. Give its whole path there.")
-        return found[0] if found else None
-
-
-def _loose(name: str) -> tuple[str, ...]:
-    path = PurePosixPath(unicodedata.normalize("NFC", name).casefold().replace("\\", "/"))
-    return (*path.parent.parts, path.stem if path.suffix in SUFFIXES else path.name)

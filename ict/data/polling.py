@@ -9,9 +9,11 @@ from ict.data.coco import Scene, read_scenes
 from ict.data.objects import with_article
 from ict.data.photos import PhotoFolder
 from ict.data.questions import SPLITS
+from ict.errors import IctError
 from ict.runs import workers
-from ict.runs.files import digest, seed_of
+from ict.runs.files import digest, lines_text, seed_of
 from ict.runs.folder import claim, locked
+from ict.runs.outputs import EARLIER, Destination, check_folder
 from ict.settings import QuestionSettings
 
 
@@ -24,15 +26,30 @@ def rng_for(name: str, *purpose: object) -> random.Random:
     return random.Random(seed_of(PurePosixPath(name).stem, *purpose))
 
 
+def _shared_stems(names: Iterable[str]) -> set[str]:
+    """The names whose stem another has too. Their whole path must seed their draws."""
+    stems = {name: PurePosixPath(name).stem for name in names}
+    counts = Counter(stems.values())
+    return {name for name, stem in stems.items() if counts[stem] > 1}
+
+
 def drawn(names: Iterable[str], seed: int, limit: int | None = None) -> list[str]:
     """Photos in a seeded order. A larger limit keeps those of a smaller one."""
-    return sorted(names, key=lambda name: (rng_for(name, "order", seed).random(), name))[:limit]
+    names = list(names)
+    shared = _shared_stems(names)
+
+    def place(name: str) -> tuple[float, str]:
+        rng = rng_for(name, "order", seed, name) if name in shared else rng_for(name, "order", seed)
+        return rng.random(), name
+
+    return sorted(names, key=place)[:limit]
 
 
 class Poll:
     """Knows which objects are frequent, and which occur together."""
 
     def __init__(self, scenes: Sequence[Scene]) -> None:
+        self._shared = _shared_stems(scene.photo.name for scene in scenes)
         self.frequency = Counter(name for scene in scenes for name in scene.boxes)
         self.together: dict[str, Counter[str]] = defaultdict(Counter)
         for scene in scenes:
@@ -45,7 +62,8 @@ class Poll:
 
     def objects(self, scene: Scene, split: str, seed: int, most: int = 3) -> list[tuple[str, bool]]:
         """Up to `most` present objects, the same in every split, each followed by an absent one."""
-        rng = rng_for(scene.photo.name, "poll", seed)
+        photo = scene.photo.name
+        rng = rng_for(photo, "poll", seed, photo) if photo in self._shared else rng_for(photo, "poll", seed)
         present = rng.sample(list(scene.boxes), min(most, len(scene.boxes), len(scene.absent)))
         absent = rng.sample(scene.absent, len(scene.absent))
         if split == "popular":
@@ -57,8 +75,14 @@ class Poll:
 
 def write_questions(settings: QuestionSettings) -> list[Path]:
     """POPE's three splits for the user's own annotated photos."""
+    check_folder(settings.out)
     scenes, counts = read_scenes(settings.annotations, PhotoFolder(settings.images))
+    usable = [scene for scene in scenes if scene.boxes and scene.absent]
+    if len(usable) < len(scenes):
+        counts["photos left out for lack of a present and an absent object"] = len(scenes) - len(usable)
     workers.say_counts(counts)
+    if not usable:
+        raise IctError(f"No photo in {settings.annotations} has both a present and an absent object to ask about.")
     poll, files = Poll(scenes), {}
     for split in SPLITS:
         asked = [(scene, *item) for scene in scenes for item in poll.objects(scene, split, settings.seed)]
@@ -72,6 +96,15 @@ def write_questions(settings: QuestionSettings) -> list[Path]:
             for key, (scene, name, yes) in enumerate(asked, 1)
         ]
     with locked(settings.out):
+        earlier = Destination(settings.out)
+        for name, rows in files.items():  # `claim` cannot tell a correction in a folder that has no ledger
+            path = settings.out / name
+            differs = path.is_file() and path.read_bytes() != lines_text(rows).encode()
+            if differs and not (settings.replace or earlier.is_ours(name)):
+                raise IctError(
+                    f"{path} has changed since ict wrote it, or was made from other inputs. Choose another --out, "
+                    f"or pass --replace to move it to {settings.out / EARLIER}."
+                )
         destination = claim(settings.out, "questions", {"questions": digest(files)}, list(files), settings.replace)
         for name, rows in files.items():
             destination.write_lines(name, rows)

@@ -6,15 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ict.data.mme import read_kit
+from ict.data.answers import AnswerFile, join, read_answers
+from ict.data.fields import ROW_NUMBERS, Fields, parse_label
+from ict.data.mme import read_results
 from ict.data.objects import Lexicon, object_asked
-from ict.data.questions import join, read_answers, read_questions
-from ict.data.tables import as_id, cell
-from ict.errors import IctError
+from ict.data.questions import Question, duplicate_ids, read_questions
+from ict.data.tables import as_id
+from ict.errors import IctError, refuse
+from ict.runs import workers
 from ict.scoring.chair import ChairScores, Truth
-from ict.scoring.mme import MmeScores
+from ict.scoring.mme import GROUPS, MmeScores
 from ict.scoring.parsing import Parser, parse, parse_as_mme, parse_as_pope
+from ict.scoring.wordnet import WordnetLexicon
 from ict.scoring.yes_no import Answers
+
+TOO_MANY_TO_BE_ALL_RIGHT = 50
 
 
 def yes_no_answers(
@@ -44,29 +50,114 @@ def pope_metrics(
 
 
 def score_pope(
-    questions: str | Path, answers: str | Path, official: bool = False, subset: bool = False, split: str | None = None
+    questions: str | Path,
+    answers: str | Path | None = None,
+    official: bool = False,
+    subset: bool = False,
+    split: str | None = None,
+    *,
+    reply_field: str | None = None,
+    label_field: str | None = None,
+    question_field: str | None = None,
+    id_field: str | None = None,
 ) -> dict[str, Any]:
-    sets = read_questions(Path(questions), photos=False)
-    chosen = [asked for name, asked in sets.items() if len(sets) == 1 or name.endswith(f"_{split}")]
+    """Score answers to yes/no questions. Without `answers`, the question file holds the replies too.
+
+    `official` reads replies by POPE's own rule, `subset` allows answers to other questions, and `split` picks one of
+    several in the question file. `reply_field` names a field of the answers, `label_field` and `question_field` name
+    fields of the questions, and `id_field` applies to each file that has it.
+    """
+    questions, answers = Path(questions), Path(answers or questions)
+    one_file = questions.resolve() == answers.resolve()
+    fields = Fields(id_field, question=question_field, label=label_field, reply=reply_field if one_file else None)
+    sets = read_questions(questions, photos=False, fields=fields)
+    file = read_answers(answers, fields if one_file else Fields(id_field, reply=reply_field))
+    chosen = [found for name, found in sets.items() if len(sets) == 1 or not split or name.endswith(f"_{split}")]
     if not chosen:
-        raise IctError(f"{questions} holds several splits. Choose one with --split.")
-    rows = join(chosen[0], Path(answers), subset)
-    return pope_metrics([q.label for q in chosen[0]], [q.text for q in chosen[0]], rows, official)
+        raise IctError(f"{questions} has no split {split!r}. Its sets are {', '.join(sets)}.")
+    everything = [question for found in sets.values() for question in found]
+    distinct = list(dict.fromkeys(everything))
+    ids_differ = len({question.id for question in distinct}) == len(distinct)
+    if len(chosen) > 1:
+        if not (ids_differ and (one_file or all(answer.splits for answer in file.answers))):
+            raise IctError(f"{questions} holds several splits. Choose one with --split.")
+        workers.say(f"Scoring the {len(chosen)} splits together. --split chooses one.")
+    asked = [question for found in chosen for question in found]
+    if one_file:
+        by_place = {answer.where: answer for answer in file.answers}
+        paired = [by_place[question.where] for question in asked]
+    elif len(sets) > 1 and ids_differ and len(file.answers) == len(distinct):
+        by_question = dict(zip(distinct, join(distinct, file), strict=True))
+        paired = [by_question[question] for question in asked]
+    else:
+        paired = join(asked, file, subset)
+    if not reply_field:
+        _refuse_labels_as_replies(asked, [answer.text for answer in paired], file, one_file)
+    rows = [{"text": answer.text, "margin": answer.margin} for answer in paired]
+    return pope_metrics([q.label for q in asked], [q.text for q in asked], rows, official)
 
 
-def score_mme(folder: str | Path, official: bool = True) -> dict[str, float]:
-    """By the kit's rule, which is part of the score's definition, unless `official` is false."""
-    items = [(name, *item) for name, found in read_kit(Path(folder)).items() for item in found]
-    said = np.array([(parse_as_mme if official else parse)(reply) for _, _, reply in items])
-    right = said == np.array([question.label for _, question, _ in items])
-    scores = MmeScores([name for name, _, _ in items], [question.image for _, question, _ in items], right)()
+def _refuse_labels_as_replies(asked: Sequence[Question], replies: list[str], file: AnswerFile, one_file: bool) -> None:
+    """A question file whose labels are in `answer` looks like the answers of a perfect model."""
+    suspect = file.fields.reply == "answer" and not file.has_labels
+    all_right = all(parse_label(reply) == question.label for question, reply in zip(asked, replies, strict=True))
+    if suspect and all_right and (one_file or len(asked) >= TOO_MANY_TO_BE_ALL_RIGHT):
+        raise IctError(
+            f"In {file.path}, 'answer' equals the label on every row, so it seems to hold the labels. "
+            "Name the field with the model's replies with --reply-field."
+        )
+
+
+def score_mme(
+    folder: str | Path,
+    official: bool = True,
+    *,
+    reply_field: str | None = None,
+    label_field: str | None = None,
+    question_field: str | None = None,
+) -> dict[str, float]:
+    """Score a folder in the layout of MME's kit, or one log of lmms-eval or VLMEvalKit.
+
+    Replies are read by the kit's rule, which is part of the score's definition, unless `official` is false.
+    """
+    items = read_results(Path(folder), Fields(question=question_field, label=label_field, reply=reply_field))
+    said = np.array([(parse_as_mme if official else parse)(item.reply) for item in items])
+    right = said == np.array([item.question.label for item in items])
+    scores = MmeScores([item.subtask for item in items], [item.question.image for item in items], right)()
+    for group, names in GROUPS.items():
+        if 0 < len(missing := [name for name in names if name not in scores]) < len(names):
+            workers.say(f"No {group} total, since these subtasks are missing: {', '.join(missing)}.")
     return scores | {"unparsed": int((said < 0).sum())}
 
 
 def score_chair(
-    captions: str | Path, objects: Sequence[str | Path] | str | Path, synonyms: str | Path, official: bool = True
+    captions: str | Path,
+    objects: Sequence[str | Path] | str | Path,
+    synonyms: str | Path,
+    official: bool = True,
+    *,
+    rule: str = "original",
+    reply_field: str | None = None,
+    image_field: str | None = None,
 ) -> dict[str, float]:
-    lexicon, rows = Lexicon.read(Path(synonyms), official), read_answers(Path(captions))
+    """Score captions against the true objects of their photos.
+
+    `rule` is "original" for CHAIR's own script, or "wordnet" for the script of OPERA, PAI, DeCo and VISTA, which adds
+    precision and F1. Without `official`, the original rule finds the word "bus".
+    """
+    if rule not in ("original", "wordnet"):
+        raise IctError(f"There is no rule {rule!r}. Choose original or wordnet.")
+    if rule == "wordnet" and not official:
+        raise IctError("--no-official changes the original rule, and cannot be combined with --rule wordnet.")
+    lexicon = (WordnetLexicon if rule == "wordnet" else Lexicon).read(Path(synonyms), official)
+    file = read_answers(Path(captions), Fields(image=image_field, reply=reply_field), prefer_image_id=True)
+    if file.fields.image is None and file.fields.id in (None, *ROW_NUMBERS):
+        raise IctError(f"{captions} has no image_id or image. Name the field that has it with --image-field.")
+    images = [as_id(answer.image if file.fields.image else answer.id) for answer in file.answers]
+    places = [answer.where for answer in file.answers]
+    keys = [image if answer.id is None else answer.id for answer, image in zip(file.answers, images, strict=True)]
+    problems = [f"{place}: no {file.fields.image}" for place, image in zip(places, images, strict=True) if image == ""]
+    refuse(f"Fix {captions}:", problems or duplicate_ids(zip(places, keys, strict=True)))
     truth = Truth([Path(objects)] if isinstance(objects, str | Path) else [Path(path) for path in objects], lexicon)
-    images = [as_id(cell(row, "image_id", "image") or key) for key, row in rows.items()]
-    return {"n": len(rows), **ChairScores([row["text"] for row in rows.values()], truth.of(images), lexicon)()}
+    scores = ChairScores([answer.text for answer in file.answers], truth.of(images), lexicon)
+    return {"n": len(images), **scores(), **(scores.precision_and_f1() if rule == "wordnet" else {})}
