@@ -72,6 +72,7 @@ def test_the_question_is_never_read_as_the_reply(asked, tmp_path, reply):
     ("columns", "right"),
     [
         ({"prediction": REPLIES, "response": LABELS}, "prediction"),
+        ({"text": ["dog", "cat", "cup", "car", "fork"], "answer": REPLIES}, "answer"),
         ({"answer": LABELS, "llava_7b": REPLIES}, "llava_7b"),
         ({"label": LABELS, "answer": REPLIES, "output": ["No"] * 5}, "answer"),
     ],
@@ -167,6 +168,11 @@ def test_base64_photos_are_unpacked_into_the_bounded_cache(tmp_path, monkeypatch
         del first, second
 
 
+def test_a_reply_may_repeat_its_question(asked, tmp_path):
+    texts = [f"{text} Let me look. The answer is {reply}." for text, reply in zip(TEXTS, REPLIES, strict=True)]
+    assert ict.score_pope(asked, table(tmp_path / "a.jsonl", question_id=IDS, text=texts))["accuracy"] == 0.6
+
+
 def test_numbers_as_replies_are_verdicts(tmp_path):
     path = table(tmp_path / "a.csv", id=[1, 2], pred=[1, 0])
     assert [answer.text for answer in read_answers(path).answers] == ["Yes", "No"]
@@ -193,6 +199,7 @@ def test_numbers_as_replies_are_verdicts(tmp_path):
         ),
         (NO, ["There is a table. So the answer is no.", "Yes is tempting.</think>No", "I looked twice.\nNo."]),
         (NO, ["<think>yes?</think><answer>no</answer>", "Answer: yes. Wait. Final answer: no", '{"answer": "no"}']),
+        (NO, ["Based on the photo, no, there is none.", "It is a fox, so I would say no.", "圖中沒有狗。"]),
         (NO, ["There is a rug. Thus, there is no dog in the image.", "The answer is no because it is a fox."]),
         (
             NO,

@@ -51,6 +51,11 @@ def test_a_caption_in_an_unknown_field_needs_the_option(score):
     assert score(rows, reply_field="ours")["chair_s"] == 0.5
 
 
+def test_a_caption_may_end_on_a_question(score):
+    rows = [{"image_id": key, "prompt": "Describe it.", "text": f"{text} More?"} for key, text in CAPTIONS.items()]
+    assert score(rows)["chair_s"] == 0.5
+
+
 def test_json_layouts_of_captions(score):
     rows = [{"image_id": key, "caption": text, "metrics": {"CHAIRs": 0}} for key, text in CAPTIONS.items()]
     indented = [json.dumps(row, indent=2) for row in rows]

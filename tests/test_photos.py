@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from skimage.io import imsave
 
 import ict
 from ict.data import names as names_module
@@ -35,6 +36,15 @@ def fill(root, *names):
 def test_deep_photos_keep_their_brightness(tmp_path, dtype, white):
     Image.fromarray((RAMP / 255 * white).astype(dtype)).save(tmp_path / "a.tif")
     assert np.array_equal(read_photo(tmp_path / "a.tif").open().convert("L"), RAMP)
+
+
+def test_12_bit_colour_is_refused_rather_than_black(tmp_path):
+    colour = np.stack([RAMP.astype(np.uint16)] * 3, -1)
+    imsave(tmp_path / "full.tif", colour * 257)
+    imsave(tmp_path / "dark.tif", colour * 16, check_contrast=False)
+    assert np.array_equal(read_photo(tmp_path / "full.tif").open(), colour)
+    with pytest.raises(ict.IctError, match="12-bit colour"):
+        read_photo(tmp_path / "dark.tif")
 
 
 def test_avif_jfif_and_heic_are_photos(tmp_path):

@@ -59,5 +59,5 @@ def chair(
     as_json: AsJson = False,
 ) -> None:
     """Captions, each with its image_id or image."""
-    options = {"rule": rule, "reply_field": reply_field, "image_field": image_field}
-    printing.scores(ict.score_chair(captions, objects, synonyms, official, **options), as_json)
+    fields = {"reply_field": reply_field, "image_field": image_field}
+    printing.scores(ict.score_chair(captions, objects, synonyms, official, rule=rule, **fields), as_json)

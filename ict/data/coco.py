@@ -73,7 +73,7 @@ def _category_names(data: dict[str, Any]) -> dict[int | str, str]:
     used = {as_id(key) for key in {item["category_id"] for item in data["annotations"]}}
     parents = {c.get("supercategory") for c in data["categories"] if c.get("supercategory") != c["name"]}
     words = as_words(category["name"].strip() for category in data["categories"])
-    names = {}
+    names: dict[int | str, str] = {}
     for category in data["categories"]:
         key, name = as_id(category["id"]), words[category["name"].strip()]
         if not name or names.get(key, name) != name:

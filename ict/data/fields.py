@@ -25,6 +25,7 @@ REPLIES = (
     *("reply", "generation", "completion", "filtered_resps"),
 )
 _MODELS_REPLY = re.compile(r"(model|pred|predicted|generated|llm|raw)_?(answer|ans|response|output|text|caption|pred)")
+REMARKS = ("reasoning", "rationale", "explanation", "thinking", "note", "notes", "comment")
 KNOWN = frozenset((*IDS, *IMAGES, *QUESTIONS, *LABELS, *REPLIES))
 _YES = ("yes", "true", "1", "1.0", "y", "是")
 _NO = ("no", "false", "0", "0.0", "n", "否", "不是")
@@ -110,7 +111,7 @@ class FieldChooser:
         """`text` is the question in some tools' files, and `answer` is the label in others'."""
         named = [*REPLIES, *filter(_MODELS_REPLY.fullmatch, self.names)]
         names = [name for name in named if name in self.names and name not in self.given.values()]
-        unknown = [name for name in self.names if name not in (*KNOWN, *named, *self.given.values())]
+        unknown = [name for name in self.names if name not in (*KNOWN, *REMARKS, *named, *self.given.values())]
         if "text" in names and self._text_is_prompt(has_rival=len(names) > 1 or any(map(self._is_prose, unknown))):
             names.remove("text")
         labels = [name for name in self.names if name in (*LABELS, self.given.get("label"))]
@@ -120,7 +121,9 @@ class FieldChooser:
             and all(self._same("answer", label) for label in labels)
         )
         if answer_may_be_label and len(names) > 1:
-            names.remove("answer")
+            others = [name for name in names if name != "answer"]
+            if any(name not in ("text", "caption") or self._mostly(name, _has_verdict) for name in others):
+                names = others
         elif answer_may_be_label or (labels and not names):
             names += [name for name in unknown if self._mostly(name, _has_verdict)]
         elif names == ["answer"]:  # it may hold reference texts
@@ -130,7 +133,12 @@ class FieldChooser:
     def _text_is_prompt(self, has_rival: bool) -> bool:
         texts = self._texts("text")
         repeated = len(texts) > 1 and len(set(texts)) == 1 and not _has_verdict(texts[0])
-        return self._mostly("text", is_prompt) or (repeated and has_rival)
+        asks = self._mostly("text", is_prompt)
+        if has_rival:
+            return asks or repeated
+        prompts = [name for name in self._present(QUESTIONS) if name != "text"]
+        repeats_prompt = (row.text("text") in row.text(name) for name in prompts for row in self.rows)
+        return asks and all(repeats_prompt)  # a reply may end on a question of its own
 
     def _is_prose(self, name: str) -> bool:
         """Whether a field holds sentences that differ from row to row."""

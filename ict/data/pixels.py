@@ -14,15 +14,16 @@ def open_bytes(data: bytes) -> Image.Image:
         from pillow_heif import HeifImageFile  # not registered with Pillow, which would affect the whole process
 
         return HeifImageFile(io.BytesIO(data))
-    return Image.open(io.BytesIO(data))
+    image = Image.open(io.BytesIO(data))
+    deep_colour = image.mode == "RGB" and ";16" in str(image.tile)  # Pillow keeps only the upper 8 of its 16 bits
+    if deep_colour and 0 < np.asarray(Image.open(io.BytesIO(data))).max() < 16:
+        raise ValueError("it has 12-bit colour in a 16-bit file, which would be nearly black; convert it to 8 bits")
+    return image
 
 
 def as_shown(stored: Image.Image) -> Image.Image:
     """Upright, 8-bit RGB, and on white where it is transparent."""
-    deep_colour = stored.mode == "RGB" and ";16" in str(getattr(stored, "tile", ""))
     image = ImageOps.exif_transpose(stored)
-    if deep_colour and 0 < np.asarray(image).max() < 16:  # Pillow keeps only the upper 8 of 16 bits
-        raise ValueError("it has 12-bit colour in a 16-bit file, which would be read as nearly black")
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 instead of scaling them
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -34,7 +35,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Files do not say how much of their range they use, so white is the lowest usual level that holds the data."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
     low, high = values.min(), values.max()
-    white = 1 if image.mode == "F" and high < 2 else next((level for level in WHITE_LEVELS if high <= level), None)
-    if white is None or low < -0.1 * white:  # no usual range, so stretch it
+    white = 1 if image.mode == "F" and high < 2 else next((level for level in WHITE_LEVELS if high <= level), 0)
+    if not white or low < -0.1 * white:  # no usual range, so stretch it
         values, white = values - low, (high - low) or 1
     return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+LONG_TEXT = 300  # characters
 _FORMAT = (
     r"\byes\W*(or|and|/)\W*no\b|\btrue\W*(or|/)\W*false\b|\b(one|single|1|few)[ -](word|phrase|sentence|letter)"
     r"|\b(briefly|concisely|directly|short answer)\b|option's letter"
@@ -31,13 +32,19 @@ def with_instruction(question: str, suffix: str) -> str:
     return question if any(map(_INSTRUCTION.search, ending)) else question + suffix
 
 
+def _asks(sentence: str) -> bool:
+    return sentence.endswith(("?", "？")) or bool(_INSTRUCTION.search(sentence))
+
+
 def is_prompt(text: str) -> bool:
-    """Whether a text asks for something, as a question or a command."""
+    """Whether a text asks for something, as a question or a command, and gives no verdict."""
     text = re.sub(r"<image>|^\W*(user|human):|assistant:\s*$", "", text, flags=re.I).strip()
-    if re.match(r"\W*(yes|no)\b", text, re.I):
+    sentences = _sentences(text)
+    ends_on_verdict = re.search(r"\b(yes|no)\b", sentences[-1], re.I) and not _asks(sentences[-1])
+    if ends_on_verdict or re.match(r"\W*(yes|no)\b", text, re.I):
         return False
-    last = _sentences(text)[-1]
-    return bool(_COMMAND.match(text) or last.endswith(("?", "？")) or (len(text) < 500 and _INSTRUCTION.search(last)))
+    telling = sentences if len(text) < LONG_TEXT else sentences[:1]  # a long reply may end by offering more
+    return bool(_COMMAND.match(text)) or any(map(_asks, telling))
 
 
 def user_turns(value: Any) -> tuple[str, ...]:

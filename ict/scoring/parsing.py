@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from ict.scoring.yes_no import NEITHER, NO, YES
 
+_VARIANTS = str.maketrans("’沒對圖裡無確", "'没对图里无确")
+_LEAD_IN = re.compile(r"^(?:based on|looking at|according to|judging|from|after|upon|in th(?:e|is))\b[^,]*, ")
 _THOUGHT = r"(?:think|thinking|thought|reasoning)"
 _TAGGED = re.compile(
     r"<(?:answer|conclusion)>(.*?)(?:</|$)|\\boxed\{(?:\\text\w*\{)?(.*?)\}|<\|begin_of_box\|>(.*?)<", re.S
@@ -75,9 +77,19 @@ def _announced(text: str) -> set[int]:
     return verdicts
 
 
+def _concluded(last: str, opening: int) -> int:
+    """The last sentence's verdict. After "therefore", a statement counts too, unless the reply opened with one."""
+    if ending := re.search(r"\b(?:so|therefore|thus|i(?:'d| would) say),? (yes|no)$", last):
+        return _bare(ending[1])
+    if concluding := _CONCLUDING.match(last):
+        rest = _LEAD_IN.sub("", last[concluding.end() :])
+        return _stated(rest) if opening == NEITHER else _bare(rest)
+    return _bare(last)
+
+
 def parse(text: str) -> int:
     """The verdict that a reply opens with or concludes on, outside its reasoning. Two that conflict give neither."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
+    text = unicodedata.normalize("NFKC", text).lower().translate(_VARIANTS)
     text = re.split(rf"</{_THOUGHT}>", text)[-1]
     text = re.split(rf"<{_THOUGHT}>", text)[0]  # reasoning that was cut short has no verdict
     if tagged := _TAGGED.findall(text):
@@ -86,15 +98,13 @@ def parse(text: str) -> int:
     text = re.split(r"(?<=\S)\s+(?:question|q|user|human):", text)[0]  # a model may go on to ask itself more
     if not (sentences := _sentences(text)):
         return NEITHER
-    first, last = sentences[0], sentences[-1]
+    first, last = _LEAD_IN.sub("", sentences[0]), _LEAD_IN.sub("", sentences[-1])
+    opening = _bare(first)
     verdicts = _announced(text)
     if not verdicts and not _HEDGE.search(last) and not last.endswith("?"):
-        concluding = _CONCLUDING.match(last)
-        verdicts = {_stated(last[concluding.end() :]) if concluding else _bare(last)} - {NEITHER}
-        if ending := re.search(r"\b(?:so|therefore|thus),? (yes|no)$", last):
-            verdicts = {_bare(ending[1])}
+        verdicts = {_concluded(last, opening)} - {NEITHER}
     if not (verdicts and re.search("final answer|最终", text)):
-        verdicts |= {_bare(first)} - {NEITHER}
+        verdicts |= {opening} - {NEITHER}
     if verdicts:
         return verdicts.pop() if len(verdicts) == 1 else NEITHER
     verdict = _stated(first)
