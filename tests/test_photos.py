@@ -161,7 +161,12 @@ def test_roboflows_parent_category_is_no_object(tmp_path):
 def test_names_become_words():
     expected = {"Buses": "bus", "FireHydrant": "fire hydrant", "hard-hats": "hard hat", "t-shirt": "t-shirt"}
     expected |= {"knives": "knife", "Puppies": "puppy", "cookies": "cookie", "People": "person", "taxis": "taxi"}
-    expected |= {"bat_(animal)": "bat", "bow_(weapon)": "bow (weapon)", "bow_(ribbon)": "bow (ribbon)"}
+    expected |= {
+        "bat_(animal)": "bat",
+        "e\u0301clair": "\xe9clair",
+        "bow_(weapon)": "bow (weapon)",
+        "bow_(ribbon)": "bow (ribbon)",
+    }
     expected |= {name: name for name in (*COCO_NAMES, "glasses", "cactus", "jeans", "lens", "gas")}
     assert as_words(expected) == expected
 

@@ -1,6 +1,7 @@
 """Category names as the words that a question or a caption would use."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -42,7 +43,8 @@ def _singular(word: str) -> str:
 
 
 def _spaced(name: str) -> str:
-    """ "TrafficLight", "traffic_light" and "traffic-light" are two words. "t-shirt" and "iPod" are one."""
+    """TrafficLight, traffic_light and traffic-light are two words each, whereas t-shirt and iPod are one."""
+    name = unicodedata.normalize("NFC", name).replace("\0", "")
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=\w{3})-(?=\w{3})|_", " ", name)
     return " ".join(name.lower().split())
 

@@ -70,14 +70,17 @@ def listed_images(path: Path, data: Any) -> dict[int | str, str]:
 
 def _category_names(data: dict[str, Any]) -> dict[int | str, str]:
     """By id. Roboflow lists the parent of its classes as one more category, which is never annotated."""
+    for number, category in enumerate(data["categories"], 1):
+        if not (isinstance(category.get("name"), str) and category["name"].strip()):
+            raise ValueError(f"category {number} has no name")
     used = {as_id(key) for key in {item["category_id"] for item in data["annotations"]}}
     parents = {c.get("supercategory") for c in data["categories"] if c.get("supercategory") != c["name"]}
     words = as_words(category["name"].strip() for category in data["categories"])
     names: dict[int | str, str] = {}
     for category in data["categories"]:
         key, name = as_id(category["id"]), words[category["name"].strip()]
-        if not name or names.get(key, name) != name:
-            raise ValueError(f"category {key} needs exactly one name")
+        if names.get(key, name) != name:
+            raise ValueError(f"category {key} has two names")
         if key in used or not (category["name"] in parents or name in PLACEHOLDERS):
             names[key] = name
     return names

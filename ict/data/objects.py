@@ -1,6 +1,7 @@
 """Object names, and finding them in captions."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
@@ -121,7 +122,7 @@ def _key(name: str) -> str:
 
 def split_words(text: str) -> list[str]:
     """Words and punctuation marks. A hyphenated word stays whole."""
-    return re.findall(r"\w+(?:-\w+)*|[^\w\s]", text.lower().replace("_", " "))
+    return re.findall(r"\w+(?:-\w+)*|[^\w\s]", unicodedata.normalize("NFC", text).lower().replace("_", " "))
 
 
 def with_article(name: str) -> str:

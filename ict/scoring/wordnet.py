@@ -1,6 +1,7 @@
 """The CHAIR script that OPERA, PAI, DeCo and VISTA use, which lemmatises each word by its part of speech."""
 
 from collections.abc import Iterable, Mapping
+from pickle import UnpicklingError
 from typing import Any
 
 from ict.data.objects import Lexicon
@@ -9,31 +10,37 @@ from ict.errors import IctError
 PARTS_OF_SPEECH = {"J": "a", "V": "v", "R": "r"}  # from a Treebank tag's first letter; all else counts as a noun
 NEVER_FOUND = ("motor bike", "cheesecake", "iphone")  # the script's list has a stray space or a capital in these
 DATA = "punkt_tab averaged_perceptron_tagger_eng wordnet"
+PUNKT_CLASSES = ("PunktSentenceTokenizer", "PunktLanguageVars", "PunktToken", "PunktParameters")
+
+
+def _older_format(resource: str) -> Any:
+    """conda-forge's data has the models only as pickles. nltk's loader admits just the types that they consist of."""
+    from nltk.data import find
+    from nltk.picklesec import allowlisted_pickle_load
+
+    types = [("builtins", "set"), ("__builtin__", "set"), ("builtins", "int"), ("collections", "defaultdict")]
+    types += [("nltk.tokenize.punkt", name) for name in PUNKT_CLASSES]
+    with find(resource).open() as file:
+        return allowlisted_pickle_load(file, allowed_globals=types)
 
 
 def _sentence_splitter() -> Any:
-    """conda-forge's data has this model and the tagger only in their older format, which nltk can read safely."""
-    from nltk.data import find
-    from nltk.tokenize.punkt import PunktTokenizer, punkt_pickle_load
+    from nltk.tokenize import PunktTokenizer
 
     try:
         return PunktTokenizer()
     except LookupError:
-        with find("tokenizers/punkt/PY3/english.pickle").open() as file:
-            return punkt_pickle_load(file)
+        return _older_format("tokenizers/punkt/PY3/english.pickle")
 
 
 def _tagger() -> Any:
-    from nltk.data import find
-    from nltk.picklesec import allowlisted_pickle_load
     from nltk.tag import PerceptronTagger
 
     try:
         return PerceptronTagger()
     except LookupError:
-        with find("taggers/averaged_perceptron_tagger/averaged_perceptron_tagger.pickle").open() as file:
-            sets = [("builtins", "set"), ("__builtin__", "set")]
-            return PerceptronTagger.decode_json_obj(allowlisted_pickle_load(file, allowed_globals=sets))
+        parameters = _older_format("taggers/averaged_perceptron_tagger/averaged_perceptron_tagger.pickle")
+        return PerceptronTagger.decode_json_obj(parameters)
 
 
 class WordnetLexicon(Lexicon):
@@ -52,8 +59,11 @@ class WordnetLexicon(Lexicon):
         except LookupError:
             raise IctError(
                 f"--rule wordnet needs nltk's data. Get it with `python -m nltk.downloader {DATA}`, or install "
-                "conda-forge's nltk_data and set NLTK_DATA to lib/nltk_data in that environment."
+                "conda-forge's nltk_data, set NLTK_DATA to lib/nltk_data in that environment, and run "
+                "`chmod -R go-w $NLTK_DATA`, since nltk does not read files that others can write."
             ) from None
+        except (UnpicklingError, EOFError, OSError) as error:
+            raise IctError(f"Cannot read nltk's data ({error}). Run `python -m nltk.downloader {DATA}`.") from error
 
     def lemmas(self, caption: str) -> list[str]:
         sentences = self._splitter.tokenize(caption.lower())
