@@ -182,7 +182,15 @@ def test_numbers_as_replies_are_verdicts(tmp_path):
     ("verdict", "texts"),
     [
         (YES, ["I checked every corner. The answer is yes.", "<think>No dog? Wait, there.</think>\nYes"]),
-        (YES, ["No cat is near. **Final answer:** Yes", "I see fur.\n\nAnswer: 'yes'", "So: \\boxed{\\text{Yes}}"]),
+        (
+            YES,
+            [
+                "No cat is near. **Final answer:** Yes",
+                "Assistant: Yes",
+                "I see fur.\n\nAnswer: 'yes'",
+                "So: \\boxed{\\text{Yes}}",
+            ],
+        ),
         (YES, ["It has a tail. Therefore, yes, it is a dog.", "Yes, there is. No other animal is shown."]),
         (YES, ["Yes\nQuestion: Is there a cat? Answer: No", "Yes. If you mean a wolf, the answer is no."]),
         (

@@ -34,8 +34,9 @@ def as_shown(stored: Image.Image) -> Image.Image:
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Files do not say how much of their range they use, so white is the lowest usual level that holds the data."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
-    low, high = values.min(), values.max()
-    white = 1 if image.mode == "F" and high < 2 else next((level for level in WHITE_LEVELS if high <= level), 0)
+    low, high = float(values.min()), float(values.max())
+    levels = (level for level in WHITE_LEVELS if high <= level)
+    white: float = 1 if image.mode == "F" and high < 2 else next(levels, 0)
     if not white or low < -0.1 * white:  # no usual range, so stretch it
         values, white = values - low, (high - low) or 1
     return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))

@@ -95,6 +95,7 @@ def parse(text: str) -> int:
     if tagged := _TAGGED.findall(text):
         text = "".join(tagged[-1])
     text = re.sub(r"</s>|<\|\w+\|>|[*\"“”「」`{}\[\]]|(?<!\w)'|'(?!\w)", "", text).strip()
+    text = re.sub(r"^(?:assistant|a|response|(?:answer )?yes or no):", "", text).strip()
     text = re.split(r"(?<=\S)\s+(?:question|q|user|human):", text)[0]  # a model may go on to ask itself more
     if not (sentences := _sentences(text)):
         return NEITHER
