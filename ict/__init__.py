@@ -1,8 +1,9 @@
 """Make vision-language models hallucinate less, and find out whether it worked."""
 
-from ict.api import ask, download, evaluate, export, fit, questions, transfer, write_report
+from ict.api import ask, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
 from ict.recipes import run
+from ict.runs.workers import verbose
 from ict.scoring.files import score_chair, score_mme, score_pope
 from ict.steering.artifact import Steering
 
@@ -14,11 +15,13 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "load",
     "questions",
     "run",
     "score_chair",
     "score_mme",
     "score_pope",
     "transfer",
+    "verbose",
     "write_report",
 ]

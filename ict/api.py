@@ -1,94 +1,190 @@
 """What the commands do, for Python. Options are the commands' own, with underscores for hyphens.
 
-Each function imports its machinery when called, so that `import ict` and `ict --help` load no torch.
+Each function checks its options and only then imports its machinery, so that a mistake is told at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ict import settings
+from ict.benchmarks import BENCHMARKS, benchmark_named
+from ict.benchmarks.judge import JudgeSettings
+from ict.benchmarks.settings import EvalSettings
+from ict.data.chats import Chat, ImageSource, photo_from
+from ict.data.views import View
+from ict.decoding.plan import Decoding, for_steering
+from ict.decoding.settings import AskSettings
 from ict.errors import IctError
+from ict.evaluation.comparison import Evaluation
+from ict.signatures import with_options
+from ict.steering.artifact import Steering
 
 if TYPE_CHECKING:
-    from ict.evaluation.run import Evaluation
-    from ict.steering.artifact import Steering
+    from ict.vlm import VLM
 
-Place = str | Path
-BENCHMARKS: dict[str, type[settings.Settings]] = {
-    "pope": settings.PopeSettings,
-    "mme": settings.MmeSettings,
-    "chair": settings.ChairSettings,
-    "open": settings.OpenSettings,
-    "judge": settings.JudgeSettings,
-}
+Options = dict[str, Any]
 
 
-def fit(**options: Any) -> "Steering":
-    """Fit a steering on photos, and leave it in OUT/steering.safetensors."""
+def load(
+    model: Any,
+    processor: Any = None,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    tiles: bool | None = None,
+    allow_pickle: bool = False,
+    compile: bool | None = None,
+) -> "VLM":
+    """Load a model once, to generate, score, evaluate and fit with.
+
+    Args:
+        model: A hub id or a folder. With `processor`, a transformers model, also quantised or under a PEFT adapter.
+        processor: The processor of a model that you loaded.
+        dtype: "float32", "float16" or "bfloat16". By default, the fastest that the device has.
+        device: "cpu", "cuda:1" and so on; "auto" spreads the model over all GPUs.
+        tiles: False gives one view of each photo to a model that cuts photos into tiles.
+        allow_pickle: Read weights that come only as .bin files.
+        compile: Whether to compile the decoding step. By default on CUDA, once the model has run long enough.
+
+    Example:
+        vlm = ict.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+        vlm.generate([[{"role": "user", "content": "Name a colour."}]])
+    """
+    options = {"dtype": dtype, "device": device and str(device), "tiles": tiles, "allow_pickle": allow_pickle}
+    parsed = settings.ModelSettings.parse(options | {"model": model, "compile": compile})
+    from ict.vlm import VLM
+
+    vlm = VLM(parsed, processor)
+    vlm.engine  # noqa: B018  (reads the weights)
+    return vlm
+
+
+@with_options(settings.FitSettings)
+def fit(*, options: Options) -> Steering:
+    """Fit a steering on photos, and leave it in OUT/steering.safetensors.
+
+    Example:
+        ict.fit(model="HuggingFaceTB/SmolVLM-256M-Instruct", images="photos", annotations="boxes.json", out="runs/mine")
+    """
     parsed = settings.FitSettings.parse(options)
-    from ict.fitting import pipeline
+    from ict import fitting
 
-    steering = pipeline.fit(parsed)
+    steering = fitting.fit(parsed)
     assert steering is not None
     return steering
 
 
-def evaluate(benchmark: str, files: Place | Sequence[Place] | None = None, **options: Any) -> "Evaluation":
-    """Run a method and its controls on pope, mme, chair or open questions; or have a judge compare two."""
-    if benchmark not in BENCHMARKS:
-        raise IctError(f"There is no benchmark {benchmark!r}. Choose from {', '.join(BENCHMARKS)}.")
-    parsed = BENCHMARKS[benchmark].parse(options | ({} if files is None else {"files": files}))
-    if isinstance(parsed, settings.JudgeSettings):
+@with_options(*(benchmark.settings for benchmark in BENCHMARKS.values()), positional=["files"])
+def evaluate(benchmark: str, *, options: Options) -> Evaluation:
+    """Run a method and its controls on a benchmark, or have a judge compare two files of answers.
+
+    Args:
+        benchmark: A name that `ict eval --help` lists. `ict eval NAME --help` shows which options it takes.
+
+    Example:
+        ict.evaluate("pope", "questions.jsonl", images="photos", steering="smolvlm-256m", out="runs/pope").metrics
+    """
+    parsed = benchmark_named(benchmark).settings.parse(options)
+    if isinstance(parsed, JudgeSettings):
         from ict.evaluation.judge import judge
 
         return judge(parsed)
     from ict.evaluation import run
 
-    assert isinstance(parsed, settings.EvalSettings)
-    return run.evaluate(parsed)
+    assert isinstance(parsed, EvalSettings)
+    return run.evaluate(benchmark, parsed)
 
 
-def ask(image: Place, question: str, stream: Callable[[str], None] | None = None, **options: Any) -> str:
-    """Answer one question about one photo."""
-    parsed = settings.AskSettings.parse(options)
-    from ict.evaluation.ask import ask
+@with_options(AskSettings)
+def ask(image: ImageSource, question: str, stream: Callable[[str], None] | None = None, *, options: Options) -> str:
+    """Answer one question about one photo. A named model is loaded for this call; pass `ict.load`'s to ask several.
 
-    return ask(Path(image), question, parsed, stream)
+    Args:
+        image: A path, a URL or a PIL image.
+        question: The text of the question.
+        stream: Called with each piece of the answer as it comes.
+
+    Example:
+        ict.ask("cat.jpg", "Is there a dog?", steering="smolvlm-256m")
+    """
+    parsed = AskSettings.parse(options)
+    if not (isinstance(question, str) and question.strip()):
+        raise IctError("The question must be a text that is not empty.")
+    chat = Chat.about(View(photo_from(image)), question + (parsed.suffix or ""))
+    decoding = Decoding(parsed, parsed.seed)
+    from ict.vlm import Checkpoint, answer
+
+    checkpoint = Checkpoint.of(for_steering(parsed.only(settings.ModelSettings), decoding.source))
+    return answer(checkpoint, [chat], decoding, parsed, stream)[0]
 
 
-def transfer(steering: Place, **options: Any) -> "Steering":
-    """Carry a steering to another model."""
-    parsed = settings.TransferSettings.parse(options | {"steering": steering})
-    from ict.fitting.transfer import transfer
+@with_options(settings.TransferSettings, positional=["steering"])
+def transfer(*, options: Options) -> Steering:
+    """Carry a steering to another model.
 
-    return transfer(parsed)
+    Example:
+        ict.transfer("smolvlm-500m", model="HuggingFaceTB/SmolVLM-256M-Instruct", images="photos", out="to.safetensors")
+    """
+    parsed = settings.TransferSettings.parse(options)
+    from ict.transferring.pipeline import Transfer
+
+    return Transfer(parsed).run()
 
 
-def export(steering: Place, out: Place, model: Place | None = None) -> Path:
-    """Write a stock checkpoint with the steering folded into its weights."""
+@with_options(settings.ExportSettings, positional=["steering", "out", "model"])
+def export(*, options: Options) -> Path:
+    """Write a stock checkpoint with the steering folded into its weights.
+
+    Example:
+        ict.export("smolvlm-256m", "steered", strength=0.5)
+    """
+    parsed = settings.ExportSettings.parse(options)
     from ict.steering.export import export
+    from ict.vlm import VLM
 
-    return export(steering, Path(out), str(model) if model else None)
+    model = parsed.model
+    if isinstance(model, VLM):
+        if model.has_adapter:
+            raise IctError(
+                "An export is made from a checkpoint's files, which lack the adapter. Merge and save it first."
+            )
+        model = model.name
+    return export(parsed.steering, parsed.out, model, parsed.strength, parsed.tiles, parsed.replace)
 
 
-def write_report(folders: Place | Sequence[Place], **options: Any) -> Path:
-    """One self-contained page from run folders."""
-    parsed = settings.ReportSettings.parse(options | {"folders": folders})
+@with_options(settings.ReportSettings, positional=["folders"])
+def write_report(*, options: Options) -> Path:
+    """Write one self-contained HTML page from run folders.
+
+    Example:
+        ict.write_report(["runs/pope", "runs/mine"], out="report.html")
+    """
+    parsed = settings.ReportSettings.parse(options)
     from ict.report.page import write_page
 
-    return write_page(parsed.folders, parsed.out)
+    return write_page(parsed.folders, parsed.out, parsed.replace)
 
 
-def download(name: str, **options: Any) -> Path:
-    """Fetch a benchmark or calibration photos."""
+@with_options(settings.DownloadSettings, positional=["name"])
+def download(*, options: Options) -> Path:
+    """Fetch a benchmark or calibration photos from their public home.
+
+    Example:
+        ict.download("pope-coco", out="data/pope-coco")
+    """
     from ict.data.download import download
 
-    return download(settings.DownloadSettings.parse(options | {"name": name}))
+    return download(settings.DownloadSettings.parse(options))
 
 
-def questions(**options: Any) -> list[Path]:
-    """Build POPE's three splits from annotated photos."""
+@with_options(settings.QuestionSettings)
+def questions(*, options: Options) -> list[Path]:
+    """Build POPE's three splits from your own annotated photos.
+
+    Example:
+        ict.questions(images="photos", annotations="boxes.json", out="questions")
+    """
     from ict.data.polling import write_questions
 
     return write_questions(settings.QuestionSettings.parse(options))

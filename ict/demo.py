@@ -8,7 +8,8 @@ from ict import api
 from ict.data.objects import COCO_NAMES
 from ict.data.polling import question_about
 from ict.report.tables import Table
-from ict.runs.files import write_bytes, write_lines, write_text
+from ict.runs.files import lines_text
+from ict.runs.outputs import Destination
 from ict.scoring.results import GREEDY
 
 MODEL, DETECTOR, SHIPPED = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/owlvit-base-patch32", "smolvlm-256m"
@@ -28,25 +29,36 @@ ASKED_ABOUT = {
 }
 
 
-def _copy(package: str, name: str, folder: Path) -> str:
-    write_bytes(folder / Path(name).name, files(package).joinpath(name).read_bytes())
-    return Path(name).name
-
-
-def demo(out: Path, show: Callable[[Table], None]) -> None:
-    inputs = out / "inputs"
-    for package, names in FITTED_ON.items():
-        for name in names:
-            _copy(package, name, inputs / "fit")
-    write_text(inputs / "vocabulary.txt", "\n".join(COCO_NAMES + MORE_NAMES))
+def _write_inputs(folder: Path, replace: bool) -> list[dict[str, str]]:
+    """The photos, the detector's vocabulary and the questions, which are also returned."""
     questions = [
-        {"image": _copy(*source, inputs / "test"), "text": question_about(name), "label": label}
-        for source, sides in ASKED_ABOUT.items()
+        {"image": Path(path).name, "text": question_about(name), "label": label}
+        for (_, path), sides in ASKED_ABOUT.items()
         for label, names in zip(("yes", "no"), sides, strict=True)
         for name in names
     ]
-    write_lines(inputs / "demo.jsonl", ({"question_id": key, **row} for key, row in enumerate(questions, 1)))
+    contents = {
+        "vocabulary.txt": "\n".join(COCO_NAMES + MORE_NAMES).encode(),
+        "demo.jsonl": lines_text({"question_id": key, **row} for key, row in enumerate(questions, 1)).encode(),
+    }
+    photos = {
+        "fit": [(package, path) for package, paths in FITTED_ON.items() for path in paths],
+        "test": [*ASKED_ABOUT],
+    }
+    for use, sources in photos.items():
+        contents |= {
+            f"{use}/{Path(path).name}": files(package).joinpath(path).read_bytes() for package, path in sources
+        }
+    destination = Destination(folder)
+    destination.reserve([name for name, data in contents.items() if not destination.holds(name, data)], replace)
+    for name, data in contents.items():
+        destination.write(name, data)
+    return questions
 
+
+def demo(out: Path, show: Callable[[Table], None], replace: bool = False) -> None:
+    inputs = out / "inputs"
+    questions = _write_inputs(inputs, replace)
     api.fit(
         model=MODEL,
         tiles=False,
@@ -70,7 +82,7 @@ def demo(out: Path, show: Callable[[Table], None]) -> None:
         out=out / "pope",
         replace=True,
     ).results
-    page = api.write_report([out / "pope", out / "fit"], out=out / "report.html")
+    page = api.write_report([out / "pope", out / "fit"], out=out / "report.html", replace=replace)
 
     columns = {"unsteered": GREEDY, "this fit": results.main, "shipped steering": "shipped steering"}
     rows = [
@@ -78,7 +90,7 @@ def demo(out: Path, show: Callable[[Table], None]) -> None:
             row["text"],
             row["image"],
             row["label"],
-            *(results.answers[method][index]["text"] for method in columns.values()),
+            *(results.responses[method][index].text for method in columns.values()),
         ]
         for index, row in enumerate(questions)
     ]

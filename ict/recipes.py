@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ict import api, settings
+from ict.benchmarks import BENCHMARKS
 from ict.errors import IctError
 from ict.runs import workers
 from ict.runs.files import read_text
@@ -19,7 +20,7 @@ ACTIONS: dict[str, tuple[type[settings.Settings], Callable[..., Any]]] = {
     "fit": (settings.FitSettings, api.fit),
     "transfer": (settings.TransferSettings, api.transfer),
     "report": (settings.ReportSettings, api.write_report),
-    **{f"eval {name}": (model, partial(api.evaluate, name)) for name, model in api.BENCHMARKS.items()},
+    **{f"eval {name}": (one.settings, partial(api.evaluate, name)) for name, one in BENCHMARKS.items()},
 }
 SINGLE_PROCESS = ("download", "questions", "report")
 
@@ -83,9 +84,19 @@ def read_recipe(
 def run(
     recipe: str | Path, small: bool = False, show: Callable[[Any], None] | None = None, **variables: Any
 ) -> list[Any]:
-    """Run a recipe, and return each step's result. Finished steps are reused."""
+    """Run a recipe, and return each step's result. Finished steps are reused.
+
+    Args:
+        recipe: The TOML file.
+        small: Use the recipe's variant for a CPU.
+        show: Called with each step's result.
+        variables: Values in the place of the recipe's own variables.
+
+    Example:
+        ict.run("pipelines/contrast.toml", limit=100)
+    """
     results = []
-    for action, options in read_recipe(Path(recipe), small, variables):
+    for action, options in read_recipe(Path(recipe).expanduser(), small, variables):
         workers.say(f"{action}: {options.get('out', '')}")
         if action not in SINGLE_PROCESS or workers.leader():
             with workers.alone(action in SINGLE_PROCESS):

@@ -1,11 +1,14 @@
-"""Every option, defined once. The command line, recipes and the Python API all fill these models."""
+"""Options are defined once, as fields of these models. The command line, recipes and the Python API all fill them.
+
+A method's own options stand in its file, and so do a benchmark's.
+"""
 
 import os
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, field_validator
 
 from ict.errors import refuse
 
@@ -14,28 +17,51 @@ YES_NO_SUFFIX = " Please answer yes or no."
 OPEN_TOKENS, YES_NO_TOKENS = 512, 32
 CAPTION_PROMPT = "Please describe this image in detail."
 
+
+def _name(value: Any) -> Any:
+    if isinstance(value, int | float | list | dict):
+        raise ValueError("must be a name or a path")
+    return os.path.expanduser(value) if isinstance(value, str | Path) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None else str(getattr(value, "name", value))
+
+
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "auto": None}
 Dtype = Annotated[
-    Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(lambda name: _DTYPES.get(name, name))
+    Literal["float32", "float16", "bfloat16"] | None,
+    BeforeValidator(lambda name: name and _DTYPES.get(str(name), str(name).removeprefix("torch."))),
 ]
-Name = Annotated[str | None, BeforeValidator(lambda name: os.fspath(name) if isinstance(name, Path) else name)]
-T = TypeVar("T")
-Several = Annotated[tuple[T, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)]
-Branch = Literal["noise", "no-image", "downsample", "edit", "instruction"]
-Fusion = Literal["naive", "entropy", "pdd", "confidence", "unconfidence"]
+Name = Annotated[str | None, BeforeValidator(_name)]
+NameOrObject = Annotated[Any, BeforeValidator(_name), PlainSerializer(_text, when_used="json")]
+type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Part = Literal["refined", "ict", "image", "object", "random-heads", "random-directions", "none"]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("ICT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ict"))
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
     return Field(default, description=help, **limits)
 
 
+def python_option(default: Any, help: str) -> Any:
+    """An option that the command line does not have."""
+    return Field(default, description=help, json_schema_extra={"python_only": True})
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        """A shell does this for a command, but nothing does for a recipe or for Python."""
+        if isinstance(value, tuple):
+            return tuple(map(cls._expand_home, value))
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
     @classmethod
     def parse(cls, values: dict[str, Any], where: str = "the options") -> Self:
@@ -50,20 +76,25 @@ class Settings(BaseModel):
                     close = get_close_matches(str(item["loc"][-1]), cls.model_fields, 1)
                     message = "unknown option" + (f"; did you mean {close[0]}?" if close else "")
                 problems.append(f"{name}: {message}" if name else message)
-        refuse(f"Mend {where}:", problems)
+        refuse(f"Fix {where}:", problems)
         raise AssertionError("a validation error names at least one problem")
 
-    def of(self, group: type["Settings"]) -> dict[str, Any]:
-        """The JSON values of the options that `group` defines."""
-        return self.model_dump(mode="json", include=set(group.model_fields))
+    def only[S: "Settings"](self, group: type[S], **changes: Any) -> S:
+        """The options that `group` defines, as a value of that class."""
+        return group.model_construct(**{name: getattr(self, name) for name in group.model_fields} | changes)
 
 
 class ModelSettings(Settings):
-    model: Name = option(None, "Hub id or folder of the vision-language model.")
+    model: NameOrObject = option(None, "Hub id or folder of the vision-language model. In Python, also a loaded one.")
     dtype: Dtype = option(None, "float32, float16 or bfloat16. Default: the fastest that the device has.")
     device: str | None = option(None, "cpu, cuda:1 and so on; auto spreads the model over all GPUs.")
     tiles: bool | None = option(None, "--no-tiles gives one view of the photo to models that cut it into tiles.")
     allow_pickle: bool = option(False, "Read weights that come only as .bin files, such as the original Qwen-VL's.")
+    compile: bool | None = option(None, "Compile the decoding step. Default: on CUDA, once a run is long enough.")
+
+
+class PromptSettings(Settings):
+    system: str | None = option(None, "A system prompt before every question.", max_length=MAX_PROMPT_CHARACTERS)
     seed: int = option(0, "Seeds noise, splits and sampling.", ge=0, lt=2**32)
 
 
@@ -103,123 +134,8 @@ class ProbeSettings(Settings):
         return not by_hand if self.refine is None else self.refine
 
 
-class FitSettings(Output, ProbeSettings, PairSettings, ModelSettings):
+class FitSettings(Output, ProbeSettings, PairSettings, PromptSettings, ModelSettings):
     pass
-
-
-class Method(Settings):
-    """One way of answering: which steering, which contrast, which decoding."""
-
-    steering: Name = option(None, "Steering file, shipped name or hub id. Its model and tiling become the defaults.")
-    part: Part | None = option(None, "Apply this part of the steering, or a random control in its place.")
-    contrast: Several[Branch] = option((), "noise, no-image, downsample, edit or instruction. Repeatable.")
-    fusion: Fusion | None = option(None, "How branches are weighted. Default: naive for one, entropy for several.")
-    weight: float = option(1.0, "Multiplies every branch's weight (VCD's alpha).", ge=0)
-    cutoff: float | None = option(None, "Plausibility cut-off. Default: 0.1 for one branch, 0.2 for more.", ge=0, le=1)
-    noise_steps: int | None = option(None, "Steps of the noise branch. Default: 999 on POPE, else 500.", ge=1, le=999)
-    downsample: int = option(32, "Ratio of the downsample branch.", ge=1)
-    m3id: bool = option(False, "Let the no-image branch's weight grow with the position, as M3ID does.")
-    steer_branches: bool = option(True, "Steer the distorted branches too; otherwise contrast doubles the shifts.")
-    editor: Name = option("timbrooks/instruct-pix2pix", "The InstructPix2Pix pipeline of the edit branch.")
-    edits: Path | None = option(None, "Folder of ready edits, as PHOTO_STEM/INSTRUCTION.png.")
-    sample: bool = option(False, "Sample instead of decoding greedily.")
-    temperature: float = option(1.0, "Sampling temperature.", gt=0)
-    top_k: int | None = option(None, "Sample among the K likeliest tokens.", ge=1)
-    top_p: float | None = option(None, "Sample within this much probability.", gt=0, le=1)
-    opera: bool = option(False, "Decode by OPERA's beam search.")
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        conflicts = {
-            "a contrast branch is named twice": len(set(self.contrast)) < len(self.contrast),
-            "fusion needs a contrast branch": self.fusion and not self.contrast,
-            "m3id needs the no-image branch": self.m3id and "no-image" not in self.contrast,
-            "part needs a steering": self.part and not self.steering,
-            "temperature, top_k and top_p need sample": not self.sample
-            and (self.temperature != 1 or self.top_k or self.top_p),
-            "opera cannot be combined with contrast, cutoff or sample": self.opera
-            and (self.contrast or self.sample or self.cutoff),
-        }
-        if found := [message for message, holds in conflicts.items() if holds]:
-            raise ValueError("; ".join(found))
-        return self
-
-    @property
-    def fusion_used(self) -> Fusion:
-        return self.fusion or ("entropy" if len(self.contrast) > 1 else "naive")
-
-    @property
-    def cutoff_used(self) -> float:
-        if self.cutoff is not None:
-            return self.cutoff
-        return (0.0, 0.1, 0.2)[min(len(self.contrast), 2)] if self.weight else 0.0
-
-
-class AskSettings(Method, ModelSettings):
-    suffix: str | None = option(None, "Appended to each question exactly as given.", max_length=MAX_PROMPT_CHARACTERS)
-    max_new_tokens: int | None = option(None, "Default: 512 for open answers, 32 on yes/no benchmarks.", ge=1)
-
-
-Extra = Literal[
-    "random-heads", "random-directions", "sampling", "cutoff", "subsets", "fusions", "noise-steps", "downsample-ratios"
-]
-
-
-class Comparing(Settings):
-    limit: int | None = option(None, "Use this many photos, drawn by the seed.", ge=1)
-    controls: bool = option(True, "Also run greedy decoding, a yes-bias and ICT's levels.")
-    also: Several[Extra] = option(
-        (),
-        "More rows: random-heads, random-directions, sampling, cutoff, subsets (of the branches), fusions, "
-        "noise-steps or downsample-ratios. Repeatable.",
-    )
-    seeds: int = option(3, "How many seeds the random rows of --also use.", ge=1)
-    allow_overlap: bool = option(False, "Evaluate even on photos that the steering was fitted on.")
-    methods: dict[str, Method] = option({}, "More rows, by name. For recipes and Python.")
-
-
-class QuestionFiles(Settings):
-    files: Several[Path] = Field(min_length=1, description="Question files: JSON, JSON Lines, parquet, CSV or TSV.")
-    images: Path | None = option(None, "Folder of the photos, unless the files embed them.")
-
-
-class EvalSettings(Output, Comparing, AskSettings):
-    pass
-
-
-class YesNoSettings(EvalSettings):
-    whole_answers: bool = option(False, "Keep generating after a first token of yes or no.")
-
-
-class PopeSettings(YesNoSettings, QuestionFiles):
-    pass
-
-
-class OpenSettings(EvalSettings, QuestionFiles):
-    pass
-
-
-class MmeSettings(YesNoSettings):
-    files: Several[Path] = Field(min_length=1, description="MME's folder, or its parquet files.")
-    hallucination: bool = option(False, "Only existence, count, position and color.")
-
-
-class ChairSettings(EvalSettings):
-    images: Path = Field(description="Folder of the photos to describe.")
-    objects: Several[Path] = Field(
-        min_length=1, description="True objects: COCO instances and captions, or lists by image id. Repeatable."
-    )
-    synonyms: Path = Field(description="CHAIR's synonym list.")
-    prompt: str = option(CAPTION_PROMPT, "What the model is asked.", min_length=1, max_length=MAX_PROMPT_CHARACTERS)
-
-
-class JudgeSettings(Output):
-    files: Several[Path] = Field(min_length=2, max_length=2, description="Two answer files: baseline, then method.")
-    images: Path = Field(description="Folder of the photos.")
-    endpoint: str = Field(description="Base URL of an OpenAI-compatible API. The photos are sent there.")
-    judge: str = Field(description="The judge model's name at that endpoint.")
-    key_variable: str = option("ICT_JUDGE_KEY", "The environment variable that holds the endpoint's key.")
-    parallel: int = option(4, "Requests in flight.", ge=1)
 
 
 class QuestionSettings(Output):
@@ -228,8 +144,9 @@ class QuestionSettings(Output):
     seed: int = option(0, "Seeds the choice of objects.")
 
 
-class TransferSettings(ModelSettings):
-    steering: Name = Field(description="Steering file, shipped name or hub id.")
+class TransferSettings(PromptSettings, ModelSettings):
+    steering: NameOrObject = Field(description="Steering file, shipped name or hub id. In Python, also a Steering.")
+    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
     out: Path = Field(description="The steering file to write.")
     images: Path | None = option(None, "Unlabelled photos to learn on. Needed when the geometries differ.")
     limit: int | None = option(None, "Use this many photos, drawn by the seed. Default: 250.", ge=1)
@@ -237,11 +154,21 @@ class TransferSettings(ModelSettings):
     replace: bool = option(False, "Rename a file made with other settings to NAME.earlier-N, instead of stopping.")
 
 
+class ExportSettings(Settings):
+    steering: NameOrObject = Field(description="Steering file, run folder, shipped name or hub id; or a Steering.")
+    out: Path = Field(description="A new or empty folder for the checkpoint.")
+    model: NameOrObject = option(None, "Where the steering's model is, if it has moved.")
+    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
+    tiles: bool = option(True, "--no-tiles sets the exported processor to one view of each photo.")
+    replace: bool = option(False, "Rename a folder that is in the way to NAME.earlier-N, instead of stopping.")
+
+
 class ReportSettings(Settings):
     folders: Several[Path] = Field(min_length=1, description="Run folders of fit and eval.")
     out: Path = option(
         Path("report.html"), "The page, by default report.html. Its table is written beside it as .csv, .md and .tex."
     )
+    replace: bool = option(False, "Move files of those names that ict did not write to earlier/, instead of stopping.")
 
 
 class DownloadSettings(Settings):

@@ -25,6 +25,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def stderr(capsys):
+    """Gives what the command line would have shown there so far."""
+    with ict.verbose():
+        yield lambda: capsys.readouterr().err
+
+
 @pytest.fixture(scope="session")
 def data():
     if "ICT_TEST_DATA" not in os.environ:

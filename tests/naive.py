@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ict.data.chats import Chat
 from ict.data.photos import read_photo
 from ict.data.views import View
-from ict.distort import render
-from ict.models.loading import Checkpoint, load_pretrained
+from ict.engine.checkpoint import Checkpoint
+from ict.engine.tree import Query
+from ict.models.distort import render
+from ict.models.loading import load_pretrained
 from ict.settings import ModelSettings
 from ict.steering.artifact import Steering
 from ict.steering.card import Card, Target
@@ -19,6 +22,16 @@ from ict.steering.card import Card, Target
 @cache
 def checkpoint_of(folder, tiles=True):
     return Checkpoint(ModelSettings(model=folder, dtype="float32", tiles=tiles))
+
+
+def chat_about(path, question, **view):
+    """A question about a photo, or with no photo if the path is None."""
+    return Chat.about(View(path and read_photo(path), **view), question).with_views(lambda one: path and one)
+
+
+def queries_for(engine, chats, shift=None):
+    (prompts,) = engine.prompts([chats])
+    return [Query(prompts[chat], shift) for chat in chats]
 
 
 def random_steering(folder, positions="all", gain=False, size=0.5, tiles=True):
@@ -58,6 +71,20 @@ class Stock:
 
         inputs = render(View(read_photo(path), **view), process) if view else process(Image.open(path).convert("RGB"))
         return inputs.to(self.model.device)
+
+    def chat_inputs(self, chat):
+        """InstructBLIP has no chat template, so its turns are lines of text."""
+        parts = [part for message in chat for part in message["content"]]
+        images = [Image.open(part["path"]).convert("RGB") for part in parts if "path" in part]
+        if self.processor.chat_template:
+            ending = "continue_final_message" if chat[-1]["role"] == "assistant" else "add_generation_prompt"
+            text = self.processor.apply_chat_template(chat, **{ending: True})
+        else:
+            text = "\n".join(part["text"] for part in parts if "text" in part)
+        options = {"add_special_tokens": not text.startswith("<s>"), "return_tensors": "pt"}
+        if not images:
+            return self.processor.tokenizer(text, **options).to(self.model.device)
+        return self.processor(images=[images], text=[text], **options).to(self.model.device)
 
     @contextmanager
     def eq8(self, steering, start):
@@ -128,7 +155,10 @@ class Stock:
         return self.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
     def generate(self, inputs, steps, **options):
-        output = self.model.generate(**inputs, max_new_tokens=steps, do_sample=False, **options)
+        text_only = "pixel_values" not in inputs and self.model.config.model_type == "instructblip"
+        output = (self.model.language_model if text_only else self.model).generate(
+            **inputs, max_new_tokens=steps, do_sample=False, **options
+        )
         return [self.text(row[inputs["input_ids"].shape[1] :]) for row in output]
 
 

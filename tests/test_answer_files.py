@@ -56,10 +56,10 @@ def asked(tmp_path):
 @pytest.mark.parametrize(
     "reply", ["prediction", "response", "output", "pred", "Model Answer", "generated_text", "text"]
 )
-def test_the_label_is_never_read_as_the_reply(asked, tmp_path, capsys, reply):
+def test_the_label_is_never_read_as_the_reply(asked, tmp_path, stderr, reply):
     path = table(tmp_path / "a.jsonl", question_id=IDS, question=TEXTS, answer=LABELS, **{reply: REPLIES})
     assert ict.score_pope(asked, path)["accuracy"] == 0.6
-    assert f"reply from {reply.lower().replace(' ', '_')!r}" in capsys.readouterr().err
+    assert f"reply from {reply.lower().replace(' ', '_')!r}" in stderr()
 
 
 @pytest.mark.parametrize("reply", ["model_answer", "pred", "answer", "llava_7b"])

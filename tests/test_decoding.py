@@ -1,33 +1,26 @@
-"""Contrast, sampling, OPERA and the engine's limits."""
+"""Contrast, sampling and edited photos."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
-from naive import checkpoint_of, random_steering, stock_of
+from naive import chat_about, checkpoint_of, random_steering, stock_of
 from PIL import Image
 from torch.testing import assert_close
 
 import ict
 from ict.data.photos import read_photo
-from ict.data.views import View
-from ict.decoding import opera as opera_module
 from ict.decoding.answering import Answerer
-from ict.decoding.branches import MISLEADING_ROLE, Way
-from ict.decoding.contrast import choose, draws_for
-from ict.decoding.edits import instruction_for
-from ict.decoding.opera import Opera, opera, over_trust
-from ict.distort import ALPHA_BAR, diffuse
-from ict.models import cpu
-from ict.models.engine import Engine
-from ict.models.feature_cache import FeatureCache
-from ict.models.loading import check_against_stock
-from ict.models.rows import Row
-from ict.models.tree import pack
-from ict.settings import Method
+from ict.decoding.plan import Decoding
+from ict.decoding.sampling import Sampler
+from ict.decoding.settings import DecodingSettings
+from ict.engine.step import Step
+from ict.methods.base import Method
+from ict.methods.contrast import MISLEADING_ROLE
+from ict.methods.edits import Editor, instruction_for, ready_edits
+from ict.models.distort import ALPHA_BAR, diffuse
 
 QUESTION = "Is there a dog in the image?"
 BRANCHES = ["noise", "no-image", "downsample", "edit", "instruction"]
@@ -53,7 +46,7 @@ def setup(model, photos, path, tmp_path_factory):
         "edit": stock.inputs(root / "photo0/a-dog.png", QUESTION),
         "instruction": stock.inputs(path, MISLEADING_ROLE + QUESTION),
     }
-    return {"steering": root, "edits": root, "dtype": "float32", "max_new_tokens": 8}, inputs
+    return {"steering": root, "dtype": "float32", "max_new_tokens": 8}, inputs
 
 
 CASES = [([name], {}) for name in BRANCHES] + [
@@ -74,6 +67,7 @@ def test_each_branch_and_fusion_equals_a_naive_loop_under_steering(model, path, 
         "growing": 1 if "m3id" in more else None,
     }
     expected = stock.contrast([inputs[name] for name in ("clean", *names)], 8, steering, cutoff=0.05, **naive)
+    options = options | ({"edits": options["steering"]} if "edit" in names else {})
     assert ict.ask(path, QUESTION, contrast=names, cutoff=0.05, **more, **options) == expected
     assert more.get("fusion") == "confidence" or expected != stock.contrast([inputs["clean"]], 8, steering)
 
@@ -86,84 +80,92 @@ def test_zero_weight_equals_stock_generate_and_streams(model, path, setup):
     assert [text] == ["".join(pieces)] == stock_of(model).generate(setup[1]["clean"], 80) and len(pieces) > 5
 
 
-def test_first_token_margins_equal_the_formula_with_one_pass_per_branch(model, path, setup, monkeypatch):
+def test_first_token_margins_equal_the_formula_and_share_one_pass(model, path, setup):
     engine, stock, passes = checkpoint_of(model).engine, stock_of(model), []
-    monkeypatch.setattr(engine, "last_hidden", lambda *args: passes.append(1) or Engine.last_hidden(engine, *args))
     subsets = [("noise",), ("no-image",), ("downsample",), ("noise", "no-image"), ("noise", "no-image", "downsample")]
-    ways = [Way(Method(contrast=subset, fusion="naive")) for subset in subsets]
-    (answers,) = Answerer(engine, ways, 1, first_token=True)([[(read_photo(path), QUESTION)]])
+    decodings = [Decoding(DecodingSettings(contrast=subset, fusion="naive")) for subset in subsets]
+    answerer = Answerer(engine, decodings, 1, first_token=True)
+    answerer._verdicts = dict.fromkeys(range(999), "Yes")  # so that no answer goes on
+    with engine.decoder.layers[0].register_forward_hook(lambda *call: passes.append(1)):
+        (responses,) = answerer([[chat_about(path, QUESTION)]])
     z = {name: stock.logits(inputs) for name, inputs in setup[1].items()}
     ids = stock.processor.tokenizer.convert_tokens_to_ids
-    for subset, (answer,) in zip(subsets, answers, strict=True):
+    for subset, (response,) in zip(subsets, responses, strict=True):
         p = (z["clean"] + sum(z["clean"] - z[name] for name in subset)).double().softmax(0)
         odds = p[ids(["yes", "Yes", "Ġyes"])].sum() / p[ids(["no", "No", "Ġno", "ĠNo"])].sum()
-        assert answer["margin"] == pytest.approx(math.log(odds), abs=1e-3)
-    assert len(passes) == 4
+        assert response.margin == pytest.approx(math.log(odds), abs=1e-3)
+    assert len(passes) == 1
 
 
 def test_sampling_follows_transformers_warpers_within_the_cutoff():
     clean, scores = torch.tensor([[3.0, 2.8, 2.5, 2.0, 1.9, -1.0]]), torch.tensor([[0.0, 1.0, 2.0, 0.5, -1.0, 9.0]])
-    method, draws = Method(sample=True, temperature=0.7, top_k=4, top_p=0.9, cutoff=0.1), torch.arange(4000) / 4000
-    tokens = choose(scores.expand(4000, -1), clean.expand(4000, -1), method, draws)
+    method, draws = Method(), torch.arange(4000) / 4000
+    method.scores = lambda step: scores.expand(4000, -1)
+    tokens, _ = Sampler(method, 0.1, 0.7, 4, 0.9).choose(Step(clean.expand(4000, -1), None, None), draws)
     kept = transformers.TopKLogitsWarper(4)(None, scores.index_fill(1, torch.tensor([5]), -math.inf) / 0.7)
-    assert_close(
-        tokens.bincount(minlength=6) / 4000,
-        transformers.TopPLogitsWarper(0.9)(None, kept).softmax(1)[0],
-        atol=1e-3,
-        rtol=0,
-    )
+    expected = transformers.TopPLogitsWarper(0.9)(None, kept).softmax(1)[0]
+    assert_close(tokens.bincount(minlength=6) / 4000, expected, atol=1e-3, rtol=0)
 
 
-def test_a_rows_first_draw_does_not_depend_on_how_many_follow():
-    assert torch.equal(draws_for([1, 2], 1), draws_for([1, 2], 500)[:, :1])
+@pytest.mark.parametrize("temperature", [1e-40, 1e-300])
+def test_a_vanishing_temperature_is_greedy(model, path, setup, temperature):
+    text = ict.ask(path, QUESTION, model=model, dtype="float32", sample=True, temperature=temperature, max_new_tokens=6)
+    assert [text] == stock_of(model).generate(setup[1]["clean"], 6)
 
 
-def test_sampled_answers_depend_on_the_seed_and_not_on_the_batch(model, photos):
-    engine, asked = (
+@pytest.mark.parametrize("first_token", [False, True])
+def test_sampled_answers_depend_on_the_seed_and_not_on_the_batch(model, photos, first_token):
+    engine, chats = (
         checkpoint_of(model).engine,
-        [(read_photo(photos / f"images/photo{i}.png"), QUESTION) for i in range(3)],
+        [chat_about(photos / f"images/photo{i}.png", QUESTION) for i in range(3)],
     )
-    answerer = Answerer(engine, [Way(Method(sample=True, contrast=("noise",)), seed=seed) for seed in (0, 1)], 6)
-    together, alone = ([[answer["text"] for answer in way] for way in batch] for batch in answerer([asked, asked[2:]]))
-    assert [way[2:] for way in together] == alone and together[0] != together[1]
+    decodings = [Decoding(DecodingSettings(sample=True, contrast="noise"), seed) for seed in (0, 1)]
+    found = Answerer(engine, decodings, 6, first_token)([chats, chats[2:]])
+    together, alone = ([[response.text for response in row] for row in batch] for batch in found)
+    assert [row[2:] for row in together] == alone and together[0] != together[1]
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3"])
-def test_opera_without_penalty_or_rollback_is_stock_beam_search(models, path, family, monkeypatch):
-    engine, stock = checkpoint_of(models(family)).engine, stock_of(models(family))
-    row, inputs = Row(next(engine.encoder.encode([View(read_photo(path))])), QUESTION), stock.inputs(path, QUESTION)
-    plain = Opera(penalty=0, threshold=math.inf)
-    tokens = opera(engine, row, None, 14, plain).tokens
-    assert [stock.text(tokens)] == stock.generate(inputs, 14, num_beams=5)
-    monkeypatch.setattr(engine.prompts, "stop", {tokens[5]})  # so that beams end early
-    assert [stock.text(opera(engine, row, None, 14, plain).tokens)] == stock.generate(
-        inputs, 14, num_beams=5, eos_token_id=tokens[5]
-    )
+@pytest.mark.parametrize(
+    "options",
+    [{"weight": 2}, {"fusion": "pdd"}, {"noise_steps": 9}, {"contrast": "noise", "downsample": 8}, {"strength": 2}],
+)
+def test_an_option_that_would_be_ignored_is_refused(path, options):
+    with pytest.raises(ict.IctError, match=f"{list(options)[-1]} needs"):
+        ict.ask(path, QUESTION, model="never/loaded", **options)
 
 
-def test_operas_penalty_is_the_largest_column_product():
-    attention, columns, image = torch.rand(12, 1, 2, 20).double(), torch.zeros(1, 0).double(), torch.arange(8) < 5
-    matrix = torch.zeros(12, 12).double()
-    for t in range(12):
-        penalty, columns = over_trust(attention[t, ..., : 9 + t], columns, image, 50)
-        row = attention[t, 0, :, : 9 + t].max(0).values
-        matrix[t, : t + 1] = 50 * row[8:] / row.sum()
-        products = [matrix[column : t + 1, column].prod() for column in range(t + 1)]
-        assert penalty.item() == pytest.approx(-row[:5].sum() / row.sum() if t < 10 else 1e-7 * max(products))
+def test_photos_of_one_stem_never_share_a_ready_edit(photos, tmp_path):
+    for index, name in enumerate(["in/a/001.png", "in/b/001.png", "edits/001/a-dog.png"]):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.open(photos / f"images/photo{index}.png").save(tmp_path / name)
+    wanted = [(read_photo(tmp_path / "in" / name, name), "a dog") for name in ("a/001.png", "b/001.png")]
+    with pytest.raises(ict.IctError, match="could be an edit of a/001.png or of b/001.png"):
+        ready_edits(wanted, tmp_path / "edits")
+    for index, folder in enumerate("ab"):
+        (tmp_path / "own" / folder / "001").mkdir(parents=True)
+        Image.open(photos / f"images/photo{index + 3}.png").save(tmp_path / "own" / folder / "001/a-dog.png")
+    assert [edit.name for edit in ready_edits(wanted, tmp_path / "own").values()] == [
+        "a/001/a-dog.png",
+        "b/001/a-dog.png",
+    ]
 
 
-def test_opera_rolls_back_to_an_over_trusted_token_and_takes_another_way(model, path, monkeypatch):
-    engine, stock = checkpoint_of(model).engine, stock_of(model)
-    row, inputs = Row(next(engine.encoder.encode([View(read_photo(path))])), QUESTION), stock.inputs(path, QUESTION)
+def test_an_edit_that_the_safety_checker_blacked_out_is_never_used(path):
+    class Pipeline:
+        unet, vae_scale_factor = SimpleNamespace(config=SimpleNamespace(sample_size=8)), 4
 
-    def planted(*args):
-        penalty, columns = over_trust(*args)
-        return penalty, columns + 1e3 * (torch.arange(columns.shape[1]) == 2)
+        def __init__(self, *flags):
+            self.flags = iter(flags)
 
-    monkeypatch.setattr(opera_module, "over_trust", planted)
-    plain, rolled = (opera(engine, row, None, 10, Opera(1, 1, threshold=wins, penalty=0)).tokens for wins in (99, 3))
-    assert rolled[:3] == plain[:3] and rolled[3] == stock.logits(inputs, plain[:3]).argsort()[-2]
-    assert rolled[4:] == [stock.logits(inputs, rolled[:t]).argmax() for t in range(4, 10)]
+        def __call__(self, instruction, image, **options):
+            flagged = next(self.flags)
+            picture = Image.new("RGB", image.size, "black" if flagged else "red")
+            return SimpleNamespace(images=[picture], nsfw_content_detected=[flagged])
+
+    editor = Editor("any", "", 0, torch.float32)
+    assert editor._edit(Pipeline(True, False), read_photo(path), "a dog").getpixel((0, 0)) == (255, 0, 0)
+    with pytest.raises(ict.IctError, match="safety checker"):
+        editor._edit(Pipeline(True, True, True), read_photo(path), "a dog")
 
 
 def test_edits_run_through_a_diffusers_pipeline_once(model, path, tmp_path, monkeypatch):
@@ -209,7 +211,7 @@ def test_edits_run_through_a_diffusers_pipeline_once(model, path, tmp_path, monk
     }
     first = ict.ask(path, QUESTION, **options)
     (edit,), stock = (tmp_path / "edits").iterdir(), stock_of(model)
-    monkeypatch.setattr("ict.decoding.edits._edit", None)
+    monkeypatch.setattr("ict.methods.edits.Editor.run", None)
     assert (
         first
         == ict.ask(path, QUESTION, **options)
@@ -244,68 +246,3 @@ def test_noise_follows_vcds_schedule():
     assert [round(math.sqrt(ALPHA_BAR[step]), 3) for step in (500, 999)] == [0.863, 0.285]
     noised = diffuse(torch.ones(100_000), 999, 0)
     assert (noised.mean().item(), noised.var().item()) == pytest.approx((0.285, 1 - 0.285**2), abs=0.01)
-
-
-@given(st.lists(st.lists(st.integers(0, 2), max_size=6).map(tuple), min_size=1), st.integers(1, 20))
-def test_a_tree_holds_each_tail_and_shows_a_token_only_what_precedes_it(tails, budget):
-    seen = {}
-    for tree in pack(tails, budget):
-        for index, nodes in tree.paths.items():
-            seen[index] = tuple(tree.tokens[node] for node in nodes)
-            assert all(
-                tree.ancestry()[node].nonzero()[0].tolist() == nodes[: depth + 1] for depth, node in enumerate(nodes)
-            )
-    assert seen == dict(enumerate(tails))
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_blocked_attention_equals_torchs(masked):
-    q, k, v = torch.randn(2, 6, 40, 8), torch.randn(2, 2, 50, 8), torch.randn(2, 2, 50, 8)
-    mask = torch.randn(2, 1, 40, 50) if masked else None
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
-    assert_close(cpu.blocked_attention(None, q, k, v, mask, is_causal=False)[0], expected)
-
-
-def test_the_engine_backs_off_when_memory_runs_out(model, path):
-    stock = stock_of(model)
-    engine, asked = Engine(stock.model, stock.processor), [(read_photo(path), f"{n} {QUESTION}") for n in range(9)]
-
-    def answers(first_token):
-        return next(Answerer(engine, [Way(Method())], 3, first_token)([asked]))[0]
-
-    def small_card(module, args, kwargs):
-        if len(kwargs["inputs_embeds"]) > 2 or kwargs["inputs_embeds"].shape[1] > 80:
-            raise torch.OutOfMemoryError
-
-    expected, engine.lean_step = answers(True), None  # as on a GPU, every step goes through the stock decoder
-    with engine.decoder.register_forward_pre_hook(small_card, with_kwargs=True):
-        assert answers(True) == [a | {"margin": pytest.approx(a["margin"], abs=1e-4)} for a in expected]
-    assert engine.max_rows <= 2
-
-
-def test_an_unknown_family_that_the_engine_gets_wrong_is_refused(models):
-    stock = stock_of(models("gemma3"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ict.models.engine.FAMILIES", {})  # its two-way attention is then unknown
-        with pytest.raises(ict.IctError, match="differ from the stock"):
-            check_against_stock(Engine(stock.model, stock.processor), True)
-
-
-def test_control_tokens_in_a_question_stay_text_and_long_prompts_are_refused(model, path):
-    prompts = checkpoint_of(model).engine.prompts
-    assert "say <image> and </s> ASSISTANT:" in prompts.decode(list(prompts.tail("say <image> and </s>")))
-    for length, why in ((3000, "positions"), (9000, "characters")):
-        with pytest.raises(ict.IctError, match=why):
-            ict.ask(path, "#" * length, model=model)
-
-
-def test_the_feature_cache_is_bounded_and_shrugs_off_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("ICT_CACHE", str(tmp_path))
-    monkeypatch.setenv("ICT_CACHE_GB", "0.0001")
-    cache = FeatureCache()
-    for key in range(100):
-        cache.put(str(key), {"x": torch.full((1000,), float(key))})
-        assert sum(file.stat().st_size for file in cache.folder.iterdir()) <= 100_000
-    assert cache.get("99")["x"][0] == 99 and cache.get("0") is None
-    (cache.folder / "99.safetensors").write_bytes(b"torn")
-    assert cache.get("99") is None

@@ -118,10 +118,10 @@ def test_a_users_annotations_stop_the_download_before_it_starts(mirror, tmp_path
     assert mine.read_text() == "corrected"
 
 
-def test_a_users_photo_is_kept_or_moved_aside(mirror, tmp_path, capsys):
+def test_a_users_photo_is_kept_or_moved_aside(mirror, tmp_path, stderr):
     (tmp_path / "images").mkdir()
     (tmp_path / "images/7.jpg").write_text("mine")
     ict.download("pope-gqa", out=tmp_path, mirror=mirror[0])
-    assert (tmp_path / "images/7.jpg").read_text() == "mine" and "images/7.jpg" in capsys.readouterr().err
+    assert (tmp_path / "images/7.jpg").read_text() == "mine" and "images/7.jpg" in stderr()
     ict.download("pope-gqa", out=tmp_path, mirror=mirror[0], replace=True)
     assert (tmp_path / "earlier/1/images/7.jpg").read_text() == "mine" != (tmp_path / "images/7.jpg").read_text()

@@ -202,3 +202,52 @@ def test_a_recipe_runs_its_steps_and_refuses_unknown_keys_before_any(model, phot
 def test_every_shipped_recipe_is_valid_in_both_sizes(pytestconfig):
     recipes = list((pytestconfig.rootpath / "pipelines").glob("*.toml"))
     assert recipes and all(read_recipe(path, small) for path in recipes for small in (False, True))
+
+
+def test_runs_whose_folders_have_one_name_all_reach_the_report(model, other_photos, options, tmp_path):
+    runs = {weight: tmp_path / f"w{weight}" / "pope" for weight in (0.5, 1, 4)}
+    for weight, out in runs.items():
+        given = options | {"out": out, "limit": 2, "contrast": "noise", "weight": weight}
+        ict.evaluate("pope", other_photos / "questions.jsonl", model=model, **given)
+    ict.write_report(list(runs.values()), out=tmp_path / "r.html")
+    methods = [row["method"] for row in csv.DictReader((tmp_path / "r.csv").read_text().splitlines())]
+    assert methods == ["greedy", "yes-bias", "noise", "noise (w1/pope)", "noise (w4/pope)"]
+
+
+def test_a_question_that_says_how_to_answer_gets_no_second_instruction(model, options, tmp_path):
+    texts = ["Is there a dog in the image?", "Is there a dog?\nAnswer the question using a single word or phrase."]
+    rows = [{"id": key, "image": "photo0.png", "text": text, "label": "no"} for key, text in enumerate(texts)]
+    (tmp_path / "q.json").write_text(json.dumps(rows))
+    items = ict.evaluate("pope", tmp_path / "q.json", model=model, **options).results.items
+    assert [item.prompt for item in items] == [texts[0] + " Please answer yes or no.", texts[1]]
+
+
+def test_a_list_of_turns_is_a_conversation_under_the_system_prompt(model, options, tmp_path):
+    (tmp_path / "q.jsonl").write_text(json.dumps({"id": 1, "image": "photo0.png", "text": ["Describe it", "A dog?"]}))
+    ict.evaluate("open", tmp_path / "q.jsonl", model=model, system="You are helpful", **options)
+    answer, stock = json.loads((options["out"] / "q.answers.jsonl").read_text()), stock_of(model)
+
+    def said(role, text):
+        return {"role": role, "content": [{"type": "text", "text": text}]}
+
+    chat = [said("system", "You are helpful"), said("user", "Describe it")]
+    chat[1]["content"].insert(0, {"type": "image", "path": options["images"] / "photo0.png"})
+    (first,) = stock.generate(stock.chat_inputs(chat), 3)
+    (second,) = stock.generate(stock.chat_inputs([*chat, said("assistant", first), said("user", "A dog?")]), 3)
+    assert (answer["prompt"], answer["follow_ups"]) == ("Describe it", ["A dog?"])
+    assert (answer["earlier"], answer["text"]) == ([first], second)
+
+
+def test_strength_scales_the_steering_and_names_its_row(fitted, other_photos, options):
+    half = ict.Steering.load(fitted).ict(alpha=1, beta=1.5)
+    given = options | {"steering": fitted, "strength": 0.5, "methods": {"by hand": {"steering": half}}, "limit": 2}
+    results = ict.evaluate("pope", other_photos / "questions.jsonl", **given).results
+    assert results.main == "ICT, strength 0.5"
+    assert results.responses[results.main] == results.responses["by hand"] != results.responses["greedy"]
+
+
+def test_vcds_recipe_asks_each_model_as_its_script_does(pytestconfig):
+    steps = read_recipe(pytestconfig.rootpath / "pipelines/vcd-tables-1-2.toml")
+    asked = {step["model"]: (step.get("system", "")[:14], step["suffix"]) for do, step in steps if do == "eval pope"}
+    assert asked["llava-hf/llava-1.5-7b-hf"] == ("A chat between", " Please answer this question with one word.")
+    assert asked["Qwen/Qwen-VL"] == ("", "")

@@ -1,21 +1,18 @@
 """The conformance suite: every family, on a tiny random model, against stock transformers in float32."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
 import torch
-from naive import checkpoint_of, random_steering, stock_of
+from naive import chat_about, checkpoint_of, queries_for, random_steering, stock_of
 from PIL import Image
 from torch.testing import assert_close
 
 import ict
-from ict.data.photos import read_photo
-from ict.data.views import View
-from ict.decoding.answering import Answerer
-from ict.decoding.branches import MISLEADING_ROLE, Way
-from ict.models.loading import Checkpoint, load_pretrained
-from ict.models.rows import Row, Rows
-from ict.settings import Method, ModelSettings
+from ict.methods.contrast import MISLEADING_ROLE
+from ict.models.loading import load_pretrained
 from ict.steering.hooks import as_shift
 
 QUESTIONS = [
@@ -39,10 +36,42 @@ def paths(photos, tmp_path_factory):
     return [photos / "images/photo0.png", tall]
 
 
-def engine_logits(folder, path, steerings=(None,)):
-    engine = checkpoint_of(folder).engine
-    (prefix,) = engine.encoder.encode([path and View(read_photo(path))])
-    return engine.logits(engine.last_hidden(prefix, QUESTIONS, [s and as_shift(s) for s in steerings]))
+@pytest.fixture(scope="module")
+def vlm(folder):
+    return ict.load(folder, dtype="float32")
+
+
+def engine_logits(folder, path, steerings=(None,), engine=None):
+    engine, chats = engine or checkpoint_of(folder).engine, [chat_about(path, question) for question in QUESTIONS]
+    plain = queries_for(engine, chats)
+    shifts = [steering and as_shift(steering) for steering in steerings]
+    hidden = engine.last_hidden([replace(query, shift=shift) for shift in shifts for query in plain])
+    return engine.logits(hidden).detach().view(len(steerings), len(chats), -1)
+
+
+def message(role, *parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "path": str(p)} for p in parts]
+    return {"role": role, "content": content}
+
+
+def chats_of_every_shape(folder, paths):
+    wide, tall = paths
+    chats = [
+        [message("user", wide, "Describe this photo")],
+        [message("user", "Is there a dog in this?", tall)],
+        [message("user", "Does a cat see a dog?")],
+        [message("system", "You are helpful"), message("user", wide, "Describe this photo")],
+        [message("system", "You are helpful"), message("user", tall, "Describe this photo")],
+        [message("user", wide, "Is there a cat?"), message("assistant", "No"), message("user", "Is there a cup?")],
+        [message("user", "Can you see?"), message("assistant", "Yes"), message("user", tall, "Describe this photo")],
+        [message("user", wide, "Describe this photo"), message("assistant", "Is there")],
+    ]
+    several = [
+        [message("user", wide, tall, "Does a picture show a car?")],
+        [message("user", tall, "and", wide, "and", wide, "Does a picture show a car?")],
+        [message("user", wide, "Is there a cat?"), message("assistant", "No"), message("user", tall, "Is there?")],
+    ]
+    return chats if folder.endswith("instructblip") else chats + several
 
 
 def stock_logits(folder, path, steering=None):
@@ -56,20 +85,21 @@ def test_questions_behind_a_shared_prefix_equal_separate_stock_runs(folder, path
 
 
 def test_bfloat16_differs_from_stock_float32_by_rounding_only(folder, paths):
-    engine, expected = Checkpoint(ModelSettings(model=folder, dtype="bfloat16")).engine, stock_logits(folder, paths[0])
-    (prefix,) = engine.encoder.encode([View(read_photo(paths[0]))])
-    stepped = Rows(engine, [Row(prefix, question) for question in QUESTIONS], None).step()
-    for logits in (engine.logits(engine.last_hidden(prefix, QUESTIONS))[0], stepped):
-        assert (logits - expected).norm() < 0.1 * expected.norm()
+    rounded, expected = ict.load(folder, dtype="bfloat16"), stock_logits(folder, paths[0])
+    stepped = []
+    with rounded.model.get_output_embeddings().register_forward_hook(lambda *call: stepped.append(call[2][0].float())):
+        rounded.generate([[message("user", paths[0], QUESTIONS[0])]], max_new_tokens=1)
+    for logits in (engine_logits(folder, paths[0], engine=rounded.engine)[0], stepped[0][None]):
+        assert (logits - expected[: len(logits)]).norm() < 0.1 * expected[: len(logits)].norm()
 
 
 def test_another_image_changes_the_logits(folder, paths):
     assert (engine_logits(folder, paths[0]) - engine_logits(folder, paths[1])).abs().max() > 0.02
 
 
-@pytest.mark.parametrize("budget", [1, 384])
+@pytest.mark.parametrize("budget", [1, 24, 1024])
 def test_steering_equals_the_formula_whatever_the_batch_size(folder, paths, budget, monkeypatch):
-    monkeypatch.setattr(checkpoint_of(folder).engine, "budget", budget)
+    monkeypatch.setattr(checkpoint_of(folder).engine, "max_tokens", budget)
     steerings = [
         None,
         random_steering(folder, "answer"),
@@ -91,22 +121,39 @@ def test_apply_around_stock_generate_equals_the_formula(folder, paths, positions
         assert stock.generate(inputs, 5) == [expected]
 
 
-def test_batched_generation_equals_stock_generate_one_by_one(folder, paths):
-    stock, asked = stock_of(folder), [(path, question) for path in paths for question in QUESTIONS[1:]]
-    answerer = Answerer(checkpoint_of(folder).engine, [Way(Method())], 8)
-    ((answers,),) = answerer([[(read_photo(path), question) for path, question in asked]])
-    assert [answer["text"] for answer in answers] == [stock.generate(stock.inputs(*item), 8)[0] for item in asked]
+@pytest.mark.parametrize("rows", [3, 64])
+def test_chats_of_every_shape_in_one_call_equal_stock_generate_one_by_one(folder, vlm, paths, rows, monkeypatch):
+    stock, chats = stock_of(folder), chats_of_every_shape(folder, paths)
+    monkeypatch.setattr(vlm.engine, "max_rows", rows)
+    expected = [stock.generate(stock.chat_inputs(chat), 8)[0] for chat in chats]
+    assert vlm.generate(chats, max_new_tokens=8) == expected and len(set(expected)) > 2
 
 
-def test_contrast_equals_a_naive_uncached_loop(folder, paths):
+@pytest.mark.parametrize("positions", ["all", "answer"])
+def test_scores_of_chats_of_every_shape_equal_the_steered_formula(folder, vlm, paths, positions):
+    stock, chats, steering = (
+        stock_of(folder),
+        chats_of_every_shape(folder, paths),
+        random_steering(folder, positions, True),
+    )
+    answers, half = [" no", " the cup"], steering.scaled(0.5)
+    expected = torch.zeros(len(chats), len(answers))
+    for row, chat in enumerate(chats):
+        inputs = stock.chat_inputs(chat)
+        for column, answer in enumerate(answers):
+            tokens = stock.processor.tokenizer.encode(answer, add_special_tokens=False)
+            for index, token in enumerate(tokens):
+                expected[row, column] += stock.logits(inputs, tokens[:index], half).log_softmax(-1)[token]
+    assert_close(vlm.score(chats, answers, steering=steering, strength=0.5), expected, atol=3e-4, rtol=1e-4)
+
+
+def test_contrast_equals_a_naive_uncached_loop(folder, vlm, paths):
     stock, steering, path, question = stock_of(folder), random_steering(folder), paths[0], QUESTIONS[0]
-    method = Method(contrast=("noise", "no-image", "downsample", "instruction"), cutoff=0.01)
     branches = [stock.inputs(path, question, **view) for view in ({}, {"noise": 500}, {"downsample": 32})]
     branches += [stock.inputs(None, question), stock.inputs(path, MISLEADING_ROLE + question)]
-    answerer = Answerer(checkpoint_of(folder).engine, [Way(method, as_shift(steering))], 5)
-    assert next(answerer([[(read_photo(path), question)]]))[0][0]["text"] == stock.contrast(
-        branches, 5, steering, "entropy", 0.01
-    )
+    options = {"contrast": ("noise", "no-image", "downsample", "instruction"), "cutoff": 0.01, "max_new_tokens": 5}
+    ours = ict.ask(path, question, model=vlm, steering=steering, **options)
+    assert ours == stock.contrast(branches, 5, steering, "entropy", 0.01)
 
 
 def test_region_noise_falls_on_the_box_however_the_pixels_are_laid_out(folder, tmp_path):
@@ -147,7 +194,7 @@ def test_fit_with_refinement_then_evaluate(folder, photos, other_photos, tmp_pat
         out=tmp_path / "pope",
         **options,
     )
-    margins = {method: [answer["margin"] for answer in answers] for method, answers in result.results.answers.items()}
+    margins = {method: [one.margin for one in found] for method, found in result.results.responses.items()}
     assert result.metrics["questions"]["n"] == 8 and not np.allclose(margins["greedy"], margins["ICT"])
 
 
@@ -173,8 +220,6 @@ def test_an_export_gives_the_hooked_logits_or_is_refused_with_nothing_written(fo
 
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm", "internvl", "llava_next", "llava_onevision"])
 def test_no_tiles_shortens_the_prefix(models, paths, family):
-    tiled, whole = (
-        next(checkpoint_of(models(family), tiles).engine.encoder.encode([View(read_photo(paths[0]))]))
-        for tiles in (True, False)
-    )
-    assert whole.image.sum() < tiled.image.sum()
+    chats = [chat_about(paths[0], "?")]
+    tiled, whole = (queries_for(checkpoint_of(models(family), tiles).engine, chats)[0] for tiles in (True, False))
+    assert whole.length < tiled.length

@@ -2,30 +2,28 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers as hf
-from naive import checkpoint_of, stock_of
+from naive import chat_about, checkpoint_of, queries_for, stock_of
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ict
+from ict import fitting
+from ict.calibration.detect import Detector
+from ict.calibration.split import calibrate
 from ict.data.photos import open_photo, read_photo
-from ict.data.views import View
-from ict.fitting import pipeline
-from ict.fitting.detect import Detector
-from ict.fitting.pairs import calibrate
-from ict.fitting.probes import probe, probe_layer
-from ict.fitting.store import ActivationStore
-from ict.models.engine import Engine
+from ict.probing.pairs import pairs_of
+from ict.probing.probes import probe, probe_layer
+from ict.probing.store import ActivationStore
 from ict.settings import FitSettings
-from ict.steering.artifact import top_heads
+from ict.steering.arrays import top_heads
 
 
 def test_a_planted_head_is_recovered_with_its_shift(tmp_path):
@@ -71,25 +69,37 @@ def test_the_shifts_are_the_mean_difference_of_stock_activations(model, fit_opti
         stock_of(model),
         {"image": [], "object": []},
     )
-    for pair in (pair for scene in calibration.train for pair in calibration.pairs(scene)):
-        seen, path = [], pair.untrusted.photo.path
+    for pair in (pair for scene in calibration.train for pair in pairs_of(calibration, scene)):
+        seen, path = [], pair.view.photo.path
         with stock.layers[2].register_forward_pre_hook(lambda module, args, seen=seen: seen.append(args[0][0, -1])):
-            stock.logits(stock.inputs(path, pair.prompt))
-            stock.logits(stock.inputs(path, pair.prompt, noise=999, boxes=pair.untrusted.boxes))
+            stock.logits(stock.inputs(path, pair.trusted.questions[0]))
+            stock.logits(stock.inputs(path, pair.trusted.questions[0], noise=999, boxes=pair.view.boxes))
         differences[pair.level].append((seen[0] - seen[1]).cpu().numpy())
     assert not {s.photo for s in calibration.train} & {s.photo for s in calibration.held_out}
     for level, found in differences.items():
         assert np.allclose(ict.Steering.load(fitted).arrays[f"{level}.shift"][2].ravel(), np.mean(found, 0), atol=1e-4)
 
 
-def test_noise_depends_on_the_photo_view_and_seed_but_not_on_order(model, photos):
-    stock = stock_of(model)
-    encoder, (a, b) = (
-        Engine(stock.model, stock.processor).encoder,
-        (View(read_photo(photos / f"images/photo{i}.png"), 999) for i in (0, 1)),
+def test_noise_depends_on_the_photo_view_and_seed_but_not_on_order(model, photos, monkeypatch):
+    monkeypatch.setenv("ICT_CACHE_GB", "0")
+    engine, (a, b) = checkpoint_of(model).engine, (photos / f"images/photo{i}.png" for i in (0, 1))
+    chats = [chat_about(a, "?", noise=999), chat_about(b, "?", noise=999), chat_about(a, "?", noise=999, seed=1)]
+    forward, backward = (engine.last_hidden(queries_for(engine, order)) for order in (chats, chats[::-1]))
+    assert torch.allclose(forward, backward.flip(0), atol=1e-5) and not torch.allclose(
+        forward[0], forward[2], atol=1e-2
     )
-    first, _, again, reseeded = (prefix.embeds for prefix in encoder.encode([a, b, a, replace(a, seed=1)]))
-    assert torch.equal(first, again) and not torch.allclose(first, reseeded)
+
+
+def test_strengths_that_overflow_are_refused_and_save_nothing(fit_options, tmp_path):
+    with pytest.raises(ict.IctError, match="not finite"):
+        ict.fit(**fit_options | {"dtype": "float16"}, alpha=1e6, k=4, beta=0, out=tmp_path)
+    assert not (tmp_path / "steering.safetensors").exists()
+
+
+def test_a_fit_asks_its_questions_under_the_system_prompt(fit_options, fitted, tmp_path):
+    steering = ict.fit(**fit_options, system="You are helpful", k=4, alpha=2, beta=3, out=tmp_path)
+    assert steering.card.system == "You are helpful"
+    assert not np.allclose(steering.shifts(), ict.Steering.load(fitted).shifts(), atol=1e-3)
 
 
 def test_no_steering_is_a_candidate_and_wins_ties(fit_options, tmp_path):
@@ -104,21 +114,21 @@ def test_no_steering_is_a_candidate_and_wins_ties(fit_options, tmp_path):
 def test_stages_equal_one_fit_and_are_reused_until_an_input_changes(fit_options, fitted, photos, tmp_path, monkeypatch):
     shutil.copytree(photos / "images", tmp_path / "images")
     out = tmp_path / "run"
-    pipeline.fit(
-        pipeline.remembered(out, {"images": tmp_path / "images", "annotations": photos / "instances.json"}), "pairs"
+    fitting.fit(
+        fitting.remembered(out, {"images": tmp_path / "images", "annotations": photos / "instances.json"}), "pairs"
     )
-    pipeline.fit(pipeline.remembered(out, {"model": fit_options["model"], "dtype": "float32"}), "capture")
-    monkeypatch.setattr("ict.fitting.capture.capture_pairs", None)
-    staged = pipeline.fit(pipeline.remembered(out, {"k": 4, "alpha": 2, "beta": 3}))
+    fitting.fit(fitting.remembered(out, {"model": fit_options["model"], "dtype": "float32"}), "capture")
+    monkeypatch.setattr("ict.probing.capture.capture_pairs", None)
+    staged = fitting.fit(fitting.remembered(out, {"k": 4, "alpha": 2, "beta": 3}))
     assert staged.checksum == ict.Steering.load(fitted).checksum
     with pytest.raises(ict.IctError, match=r"other settings or inputs \(k\)"):
-        pipeline.fit(pipeline.remembered(out, {"k": 2}))
-    assert pipeline.fit(pipeline.remembered(out, {"k": 2, "replace": True})).card.k == 2
+        fitting.fit(fitting.remembered(out, {"k": 2}))
+    assert fitting.fit(fitting.remembered(out, {"k": 2, "replace": True})).card.k == 2
     assert ict.Steering.load(out / "earlier/1").checksum == staged.checksum
     monkeypatch.undo()
     for path in (tmp_path / "images").iterdir():
         open_photo(path).rotate(180).save(path)
-    changed = pipeline.fit(pipeline.remembered(out, {"replace": True}))
+    changed = fitting.fit(fitting.remembered(out, {"replace": True}))
     assert not np.allclose(changed.arrays["image.shift"], staged.arrays["image.shift"], atol=1e-3)
 
 
@@ -177,7 +187,7 @@ def test_only_confident_detections_become_labels_and_they_are_stored(photos, mod
     (tmp_path / "names.txt").write_text("dog\ncat\ncup\n")
     settings = FitSettings(images=photos / "images", detector=model, vocabulary=tmp_path / "names.txt", out=tmp_path)
     for detector in (lambda *args: fake, None):
-        monkeypatch.setattr("ict.fitting.detect.Detector", detector)
+        monkeypatch.setattr("ict.calibration.detect.Detector", detector)
         calibration = calibrate(settings)
         assert {json.dumps([s.boxes, s.absent]) for s in calibration.train} == {
             '[{"dog": [[0, 0, 0.5, 0.5]]}, ["cup"]]'

@@ -1,11 +1,14 @@
-"""The plugin, driven by the real lmms-eval on a local task."""
+"""The plugin: its answers, and the real lmms-eval driving it on a local task."""
 
 import json
 
 import pytest
 from naive import random_steering
+from PIL import Image
 
 import ict
+from ict.decoding.settings import AskSettings
+from ict.lmms.answers import Harness, Request
 
 TASK = """
 task: local_pope
@@ -46,3 +49,27 @@ def test_lmms_eval_and_eval_pope_give_the_same_answers(model, other_photos, tmp_
     )
     ours = [json.loads(line)["text"] for line in (tmp_path / "run/questions.answers.jsonl").read_text().splitlines()]
     assert [sample["filtered_resps"][0] for sample in theirs] == ours and len(set(ours)) > 5
+
+
+def test_a_bare_yes_or_no_is_given_as_the_harnesss_pope_scores_it(model, monkeypatch):
+    monkeypatch.setattr("ict.lmms.answers.answer", lambda *arguments: ["Yes.", "No.", "No. It is a cat."])
+    assert Harness(AskSettings(model=model)).answer([Request("?", [], {})] * 3) == ["Yes", "No", "No. It is a cat."]
+
+
+def test_the_harnesss_own_pope_scores_those_answers(model, monkeypatch):
+    pope = pytest.importorskip("lmms_eval.tasks.pope.utils")
+    monkeypatch.setattr("ict.lmms.answers.answer", lambda *arguments: ["Yes."])
+    ours = Harness(AskSettings(model=model)).answer([Request("?", [], {})])
+    scores = [pope.pope_process_results({"answer": "yes", "question_id": 1}, texts) for texts in (["Yes."], ours)]
+    assert [score["pope_accuracy"]["score"] for score in scores] == [0, 1]
+
+
+def test_a_tasks_decoding_options_are_followed_or_refused(model, photos):
+    vlm, image = ict.load(model, dtype="float32"), Image.open(photos / "images/photo0.png")
+    harness, short = Harness(AskSettings(model=vlm)), {"max_new_tokens": 6}
+    tasks = [short | {"temperature": 0, "do_sample": False, "top_p": 1.0}, short | {"temperature": 0.7, "top_k": 20}]
+    greedy = ict.ask(image, "?", model=vlm, **short)
+    sampled = ict.ask(image, "?", model=vlm, sample=True, temperature=0.7, top_k=20, **short)
+    assert harness.answer([Request("?", [image], task) for task in tasks]) == [greedy, sampled] and greedy != sampled
+    with pytest.raises(ict.IctError, match="beam search"):
+        harness.answer([Request("?", [image], {"num_beams": 3})])

@@ -60,13 +60,13 @@ def test_avif_jfif_and_heic_are_photos(tmp_path):
             read_photo(tmp_path / name)
 
 
-def test_what_is_skipped_is_counted_with_its_reason(tmp_path, capsys):
+def test_what_is_skipped_is_counted_with_its_reason(tmp_path, stderr):
     fill(tmp_path, "a.png", ".b.png", "c.CR2", "d.cr2", "notes.txt")
     (tmp_path / "gone.png").symlink_to("nowhere")
     folder = PhotoFolder(tmp_path)
     assert list(folder.paths) == ["a.png"]
     assert folder.skipped == {"hidden files": 1, "files in an unsupported format (.cr2)": 2, "broken links": 1}
-    assert "(.cr2): 2" in capsys.readouterr().err
+    assert "(.cr2): 2" in stderr()
 
 
 def test_links_are_followed_once(tmp_path):

@@ -17,10 +17,11 @@ from PIL import Image
 import ict
 from ict.data import photos as photos_module
 from ict.data.coco import read_scenes
+from ict.data.folder import PhotoFolder
 from ict.data.mme import SUBTASKS, read_mme
-from ict.data.photos import ORIENTATION, PhotoFolder, look_alikes, open_photo, read_photo, read_photos
+from ict.data.photos import ORIENTATION, look_alikes, open_photo, read_photo, read_photos
 from ict.data.questions import read_questions
-from ict.distort import stencil
+from ict.models.distort import stencil
 
 texts = st.text("ab é,;\t\"'?\n<{[", min_size=1).map(lambda text: f"Is {text}?")
 clean_rows = st.lists(st.tuples(texts, st.booleans()), min_size=1, max_size=5)

@@ -6,16 +6,15 @@ from importlib.resources import files
 
 import pytest
 import torch
-from naive import Stock, checkpoint_of
+from naive import Stock, chat_about, checkpoint_of, queries_for
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import pipeline
 
 import ict
+from ict.calibration.detect import Detector
 from ict.data.photos import read_photo
-from ict.data.views import View
-from ict.fitting.detect import Detector
 from ict.steering.hooks import as_shift
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -26,7 +25,7 @@ sys.modules["ict"] = None
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
-assert not AutoProcessor.from_pretrained("export").image_processor.do_image_splitting
+assert AutoProcessor.from_pretrained("export").image_processor.do_image_splitting
 model = AutoModelForImageTextToText.from_pretrained("export", dtype=torch.float32)
 with torch.no_grad():
     save_file({"logits": model(**load_file("inputs")).logits[0, -1]}, "logits")
@@ -37,9 +36,9 @@ def test_the_steered_engine_equals_stock_under_the_default_tiling(tmp_path):
     Image.open(CAT).crop((0, 60, 451, 170)).save(tmp_path / "strip.png")  # four tiles and an overview
     stock, engine, steering = Stock(MODEL), checkpoint_of(MODEL).engine, ict.Steering.load("smolvlm-256m")
     questions = [f"Is there a {name} in the image? Please answer yes or no." for name in ("cat", "bus")]
-    (prefix,) = engine.encoder.encode([View(read_photo(tmp_path / "strip.png"))])
-    (logits,) = engine.logits(engine.last_hidden(prefix, questions, [as_shift(steering)]))
-    assert prefix.image.sum() == 5 * 64 and [stock.text([token]) for token in logits.argmax(1)] == ["Yes", "No"]
+    queries = queries_for(engine, [chat_about(tmp_path / "strip.png", one) for one in questions], as_shift(steering))
+    logits = engine.logits(engine.last_hidden(queries))
+    assert queries[0].length > 5 * 64 and [stock.text([token]) for token in logits.argmax(1)] == ["Yes", "No"]
     expected = stock.logits(stock.inputs(tmp_path / "strip.png", questions[1]), steering=steering)
     assert_close(logits[1], expected, atol=1e-3, rtol=0)
 

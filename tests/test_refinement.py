@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,61 +11,88 @@ import torch
 from conftest import NAMES
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from naive import Stock
+from naive import stock_of
 from PIL import Image
 
 import ict
+from ict import fitting
+from ict.calibration.split import calibrate
+from ict.calibration.validation import Validation
 from ict.data.coco import Scene
 from ict.data.objects import Lexicon
 from ict.data.photos import read_photo
-from ict.data.views import View
-from ict.decoding.loop import Generated
-from ict.distort import render, stencil
-from ict.fitting import caption_check, pipeline, refine
-from ict.fitting.anchors import anchors
-from ict.fitting.caption_check import ALLOWED, faults_of, harms
-from ict.fitting.caption_loss import ABSENT_TILT, PRESENT_TILT, CaptionLoss, lexicon_of
-from ict.fitting.crops import cropped
-from ict.fitting.held_out import Exam
-from ict.fitting.lessons import Lesson, Lessons, from_labels
-from ict.fitting.operating_point import balanced
-from ict.fitting.pairs import calibrate
-from ict.fitting.training import Training
-from ict.models.engine import Engine
-from ict.models.heads import at_heads
+from ict.engine.scheduler import Generation
+from ict.models.distort import render, stencil
 from ict.scoring.yes_no import Answers
 from ict.settings import FitSettings
+from ict.training import gate, refine
+from ict.training.captions import Captions, Mentions, ReferenceOutput, lexicon_of
+from ict.training.config import TrainingConfig
+from ict.training.crops import Crops
+from ict.training.gate import Faults, Gate, faults_of
+from ict.training.operating_point import balanced
+from ict.training.presence import Presence, from_labels
+from ict.training.trainer import Trainer
+
+ABSENT_TILT, PRESENT_TILT = Captions().absent_tilt, Captions().present_tilt
 
 
 @pytest.fixture
-def training(fit_options, tmp_path):
-    """A fresh training state, its lessons, and what they need of one photo."""
-    stock, calibration = Stock(fit_options["model"]), calibrate(FitSettings(**fit_options, out=tmp_path))
-    engine, scene = Engine(stock.model, stock.processor), calibration.train[0]
-    lesson = Lesson(scene, View(scene.photo), next(anchors(engine, [scene], "", 0)), 0)
-    photo = lesson, next(engine.encoder.encode([lesson.view]))
-    return (
-        Training(torch.ones(3, 32, device=engine.device), tmp_path / "state"),
-        Lessons(engine, calibration.train, {}, from_labels(calibration.train), "", 0),
-        photo,
-    )
+def calibration(fit_options, tmp_path):
+    return calibrate(FitSettings(**fit_options, out=tmp_path))
 
 
-def test_the_gradient_equals_finite_differences_also_when_layers_are_recomputed(training):
-    state, lessons, photo = training
-    gradient, losses, calls = state.gradient(lessons, *photo)[0], [], []
-    for step in (1e-3, -1e-3):
-        with at_heads(lessons.engine.sites, state.shift(step * gradient / gradient.norm()).edit()):
-            losses.append(lessons.loss(*photo)[0].item())
-    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(gradient.norm().item(), rel=0.02)
+@pytest.fixture
+def trainer(calibration, model):
+    data = refine.training_data(calibration, ict.load(model, dtype="float32"))
+    return Trainer(TrainingConfig(1), data, torch.ones(3, 32))
 
-    def out_of_memory_once(module, args):
-        calls.append(1)
-        if len(calls) == 1:
+
+def test_the_gradient_equals_finite_differences_of_stock_passes_however_memory_divides_it(trainer, model):
+    engine, stock, calls = trainer.data.engine, stock_of(model), []
+    views = [trainer.examples(sample) for sample in trainer.samples(0)[:3]]
+    (prompts,) = engine.prompts([[example.chat for examples in views for example in examples]])
+
+    def gradient():
+        return trainer.gradients(views, prompts, lambda: trainer.shift(trainer.values), trainer.values)[0]
+
+    def stock_loss(values):
+        total, seen = 0, []
+        with (
+            ict.Steering.from_arrays(stock.model, *values.view(2, 3, 4, 8)).apply(stock.model),
+            stock.model.get_decoder().norm.register_forward_hook(lambda module, args, output: seen.append(output[0])),
+        ):
+            for example in (example for examples in views for example in examples):
+                (view,), answer = example.chat.views, example.objective.answer
+                inputs = stock.inputs(view.photo.path, example.chat.questions[0], crop=view.crop, mirror=view.mirror)
+                stock.logits(inputs, answer[:-1])
+                total += example.objective.loss(engine, seen[-1][-max(1, len(answer)) :]).value.item()
+        return total
+
+    together = gradient()
+    up, down = (stock_loss(step * together / together.norm()) for step in (1e-3, -1e-3))
+    assert (up - down) / 2e-3 == pytest.approx(together.norm().item(), rel=0.02)
+
+    def out_of_memory_until_layers_are_recomputed(module, args):
+        calls.append(trainer.gradients.recompute)
+        if not trainer.gradients.recompute:
             raise torch.OutOfMemoryError
 
-    lessons.engine.sites[0].register_forward_pre_hook(out_of_memory_once)
-    assert torch.allclose(state.gradient(lessons, *photo)[0], gradient, atol=1e-6) and len(calls) == 3
+    engine.decoder.layers[0].mlp.register_forward_pre_hook(out_of_memory_until_layers_are_recomputed)
+    assert torch.allclose(gradient(), together, atol=1e-5) and sum(calls) == 2 * len(views)
+    assert all(weight.requires_grad and weight.grad is None for weight in engine.model.parameters())
+
+
+def test_stored_training_is_keyed_by_every_value_of_its_config(trainer):
+    changes = [
+        {},
+        {"rate": 0.01},
+        {"sources": (Presence(weight=1),)},
+        {"sources": (Presence(),)},
+        {"crops": Crops((0.1, 1))},
+    ]
+    paths = {Trainer(TrainingConfig(1, **change), trainer.data, trainer.spread).path for change in changes}
+    assert len(paths) == len(changes) and trainer.path in paths
 
 
 def test_each_name_is_asked_about_as_often_absent_as_present(data, tmp_path):
@@ -75,12 +103,11 @@ def test_each_name_is_asked_about_as_often_absent_as_present(data, tmp_path):
     assert all(0.5 < asked[name, True] / asked[name, False] < 2 for name in ("person", "chair", "car", "cup"))
 
 
-def test_the_operating_point_moves_the_median_margin_to_zero(training, fit_options, tmp_path):
-    state, lessons, _ = training
-    exam, shift = Exam(calibrate(FitSettings(**fit_options, out=tmp_path))), state.shift(state.best)
-    before = np.median(exam.take(lessons.engine, shift).margins)
-    moved = balanced(lessons.engine, exam, shift, state.spread, before)
-    after = np.median(exam.take(lessons.engine, moved).margins)
+def test_the_operating_point_moves_the_median_margin_to_zero(trainer, calibration):
+    validation, engine, shift = Validation(calibration), trainer.data.engine, trainer.shift(trainer.best)
+    before = np.median(validation.validate(engine, shift).margins)
+    moved = balanced(trainer.gradients, validation, shift, trainer.spread, before)
+    after = np.median(validation.validate(engine, moved).margins)
     assert abs(after) < 0.3 * abs(before) and not moved.add[:-1].any()
 
 
@@ -102,13 +129,13 @@ def test_refinement_stops_when_it_worsens_and_is_kept_only_if_it_wins_and_spares
         monkeypatch.setattr(Answers, "metrics", lambda self: metrics(self) | figures | {"auroc": next(scores)})
         return refine.refine(steering, calibration, checkpoint)
 
-    def captions(engine, requests, method, shift, length):
-        text = " ".join(NAMES) if shift and invents else "a photo"
-        return [Generated(engine.prompts.tokenizer.encode(text), 0.0) for _ in requests]
+    def captions(engine, requests, policy, length):
+        text = " ".join(NAMES) if requests[0].queries[0].shift and invents else "a photo"
+        return [Generation(engine.format.tokenizer.encode(text), 0.0) for _ in requests]
 
-    monkeypatch.setattr(pipeline, "refine", planted)
-    monkeypatch.setattr(refine, "MOST_DRIFT", 99)
-    monkeypatch.setattr(caption_check, "generate", captions)
+    monkeypatch.setattr(fitting, "refine", planted)
+    monkeypatch.setattr(refine, "TrainingConfig", lambda epochs: TrainingConfig(epochs, max_drift=99))
+    monkeypatch.setattr(gate, "generate", captions)
     card = ict.fit(**fit_options, limit=4, epochs=4 if method == "ict" else 9, out=tmp_path).card
     assert (card.method, len(card.refinement)) == (method, 4)
     assert [found["invented_objects"] for found in card.captions.values()] == ([0, invents] if aurocs[0] else [])
@@ -120,7 +147,7 @@ def test_a_crops_labels_agree_with_its_pixels(tmp_path_factory, seed):
     corners = {name: (rng.randrange(45) / 50, rng.randrange(45) / 50) for name in ("red", "green", "blue")}
     boxes = {name: [(x, y, x + 0.1, y + 0.1)] for name, (x, y) in corners.items()}
     Image.merge("RGB", [stencil((400, 300), one).convert("L") for one in boxes.values()]).save(path)
-    found = cropped(Scene(read_photo(path), boxes | {"unboxed": []}, ["dog"]), rng)
+    found = Crops().draw(Scene(read_photo(path), boxes | {"unboxed": []}, ["dog"]), rng)
     assume(found)
     scene, view = found
     pixels = np.asarray(render(view, lambda image: image))
@@ -133,9 +160,9 @@ def test_a_crops_labels_agree_with_its_pixels(tmp_path_factory, seed):
 
 def test_a_captions_faults_are_counted_against_sure_labels_only():
     scene, lexicon = Scene(None, {"dog": [], "person": []}, ["cat"]), Lexicon.everyday(NAMES)
-    assert faults_of(scene, "A man, a cup and a car.", [1, 2, 3, 4, 1, 2, 3, 4], lexicon) == [0, 0.5, 0.2]
-    assert faults_of(scene, "Two kittens.", [1], lexicon) == [1, 1, 0]
-    assert faults_of(Scene(None, {}, ["cat"]), "A hill.", [1], lexicon) == [0, 0, 0]
+    assert faults_of(scene, "A man, a cup and a car.", [1, 2, 3, 4, 1, 2, 3, 4], lexicon) == (0, 0.5, 0.2)
+    assert faults_of(scene, "Two kittens.", [1], lexicon) == (1, 1, 0)
+    assert faults_of(Scene(None, {}, ["cat"]), "A hill.", [1], lexicon) == (0, 0, 0)
 
 
 @given(st.integers(0, 2**16), st.sampled_from(range(3)))
@@ -143,8 +170,8 @@ def test_a_clear_rise_is_harm_and_a_fall_or_one_caption_is_not(seed, measure):
     before = np.random.default_rng(seed).random((100, 3))
     rise, one = np.zeros_like(before), np.zeros_like(before)
     rise[:20, measure] = one[0, measure] = 1
-    assert harms(before, before + rise) == [list(ALLOWED)[measure]]
-    assert not harms(before, before - rise) and not harms(before, before + 0.9 * one - 1e-9)
+    assert Gate().harms(before, before + rise) == [Faults._fields[measure]]
+    assert not Gate().harms(before, before - rise) and not Gate().harms(before, before + 0.9 * one - 1e-9)
 
 
 class Words:
@@ -162,8 +189,10 @@ class Words:
 def test_tilts_follow_phrases_first_mentions_and_repeats():
     words, scene = Words(), Scene(None, {"teddy bear": [], "dog": []}, ["bear", "cat"])
     tokens = words.encode("a teddy bear and a dog a teddy bear and")
-    anchor = {"tokens": tokens, "ids": [words.encode("bear dog cat and")] * len(tokens)}
-    objects, repeats = CaptionLoss(words, lexicon_of([scene])).tilts(scene, anchor)
+    reference = ReferenceOutput(tokens, [words.encode("bear dog cat and")] * len(tokens), [])
+    objects, repeats = (
+        one.tolist() for one in Captions().tilts(scene, reference, Mentions(words, lexicon_of([scene])))
+    )
     assert objects[1] == [ABSENT_TILT, PRESENT_TILT, ABSENT_TILT, 0]
     assert objects[2] == [PRESENT_TILT, PRESENT_TILT, ABSENT_TILT, 0]  # after "teddy"
     assert objects[8] == [0, 0, ABSENT_TILT, 0]  # both have been mentioned
@@ -173,13 +202,14 @@ def test_tilts_follow_phrases_first_mentions_and_repeats():
 def test_an_object_that_may_or_may_not_be_there_is_named_less():
     """Two photos that the model cannot tell apart share one distribution; only one of them shows a dog."""
     words, scenes = Words(), [Scene(None, {"dog": []}, []), Scene(None, {}, ["dog"])]
-    loss, ids = CaptionLoss(words, lexicon_of(scenes)), words.encode("dog wall")
+    mentions, ids = Mentions(words, lexicon_of(scenes)), words.encode("dog wall")
     logits = torch.zeros(1, len(words.KNOWN), requires_grad=True)
-    anchor = {"tokens": ids[1:], "ids": [ids], "log_p": logits.log_softmax(1)[:, ids].tolist()}
+    reference = ReferenceOutput(ids[1:], [ids], logits.log_softmax(1)[:, ids].tolist())
+    objectives = [Captions().objective(scene, reference, mentions) for scene in scenes]
     adam = torch.optim.Adam([logits], 0.2, betas=(0.8, 0.8))
     for step in range(200):
         adam.param_groups[0]["lr"] = 0.2 * (1 - step / 200)
         adam.zero_grad()
-        sum(loss(scene, anchor, logits)[0] for scene in scenes).backward()
+        sum(one.loss(SimpleNamespace(logits=lambda hidden: hidden), logits).value for one in objectives).backward()
         adam.step()
     assert (logits[0, ids[0]] - logits[0, ids[1]]).item() == pytest.approx((ABSENT_TILT + PRESENT_TILT) / 2, abs=0.05)

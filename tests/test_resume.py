@@ -19,9 +19,7 @@ from ict.runs import journal
 from ict.runs.folder import locked
 
 context = multiprocessing.get_context("forkserver")  # so that torch is imported once, not at every start
-context.set_forkserver_preload(
-    ["ict.fitting.pipeline", "ict.evaluation.run", "transformers.models.llava.modeling_llava"]
-)
+context.set_forkserver_preload(["ict.fitting", "ict.evaluation.run", "transformers.models.llava.modeling_llava"])
 
 
 def job(options, questions, out):
@@ -34,11 +32,12 @@ def doomed_job(harm, countdown, cache, *arguments):
     """The job, struck at its nth write of any kind: a line of a journal, or a file about to get its name."""
     import torch
 
-    from ict.fitting import capture, training
+    from ict.probing import capture
+    from ict.training import trainer
 
     torch.set_num_threads(1)
     os.environ["ICT_CACHE"] = cache
-    capture.SHARD_SECONDS = training.SAVE_SECONDS = 0
+    capture.SHARD_SECONDS = trainer.SAVE_SECONDS = 0
     left, fsync = [countdown], os.fsync
 
     def tick():

@@ -12,9 +12,10 @@ from sklearn import metrics
 
 import ict
 from ict.data.objects import Lexicon
-from ict.scoring.comparison import compare, cross_fitted_bias
+from ict.evaluation.comparison import compare
+from ict.evaluation.yes_bias import cross_fitted_bias
 from ict.scoring.parsing import parse, parse_as_mme, parse_as_pope
-from ict.scoring.results import Results
+from ict.scoring.results import Item, Response, Results
 from ict.scoring.yes_no import NEITHER, NO, YES, Answers, best_bias
 
 
@@ -141,17 +142,14 @@ def test_the_verdict_tells_a_yes_bias_from_a_real_improvement():
         "real": greedy + labels + 0.75,
         "noisy": greedy + 1.25 + rng.standard_normal(1200),
     }
-    answers = {
-        name: [{"text": "Yes" if m > 0 else "No", "margin": m} for m in values] for name, values in margins.items()
-    }
-    asked = [
-        {"set": "x", "label": label, "prompt": "?", "photo": photo} for label, photo in zip(labels, photos, strict=True)
-    ]
+    answers = {name: [Response("Yes" if m > 0 else "No", m) for m in values] for name, values in margins.items()}
+    asked = [Item("x", 0, "", "?", photo, "", label) for label, photo in zip(labels, photos, strict=True)]
     rows = {
         row.method: row for row in compare(Results("pope", "m", asked, answers, dict.fromkeys(margins, {}), "real"))
     }
     assert rows["planted bias"].against["greedy"]["accuracy"][1] > 0.05
-    assert "is no different from a yes-bias" in rows["planted bias"].verdict
+    assert "does not clearly tell true from false better" in rows["planted bias"].verdict
+    assert "does harm" in rows["planted bias"].verdict and "does harm" not in rows["same"].verdict
     assert "is better than a yes-bias" in rows["real"].verdict
     assert "is worse than a yes-bias" in rows["noisy"].verdict
     assert "is no different from greedy" in rows["same"].verdict
@@ -159,8 +157,8 @@ def test_the_verdict_tells_a_yes_bias_from_a_real_improvement():
 
 def test_intervals_resample_photos_not_questions():
     def width(photos):
-        asked = [{"set": "x", "label": True, "prompt": "?", "photo": photo} for photo in photos]
-        answers = {"greedy": [{"text": "No"}] * 400, "other": [{"text": "No"}] * 200 + [{"text": "Yes"}] * 200}
+        asked = [Item("x", 0, "", "?", photo, "", True) for photo in photos]
+        answers = {"greedy": [Response("No")] * 400, "other": [Response("No")] * 200 + [Response("Yes")] * 200}
         _, low, high = compare(Results("pope", "m", asked, answers, dict.fromkeys(answers, {}), "other"))[1].against[
             "greedy"
         ]["accuracy"]
@@ -168,6 +166,17 @@ def test_intervals_resample_photos_not_questions():
 
     assert width(range(400)) == pytest.approx(2 * 1.96 * 0.5 / 400**0.5, rel=0.15)
     assert width(np.arange(400) // 16) == pytest.approx(2 * 1.96 * 0.5 / 25**0.5, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("photos", "flipped", "verdict"),
+    [(12, 0, "too few to tell"), (12, 2, "too few to tell"), (40, 20, "too few to tell"), (400, 2, "is no different")],
+)
+def test_a_likeness_is_claimed_only_where_the_photos_can_show_it(photos, flipped, verdict):
+    asked = [Item("x", 0, "", "?", photo, "", True) for photo in range(photos)]
+    greedy = [Response("Yes"), Response("No")] * (photos // 2)
+    answers = {"greedy": greedy, "other": greedy[:flipped][::-1] + greedy[flipped:]}
+    assert verdict in compare(Results("pope", "m", asked, answers, dict.fromkeys(answers, {}), "other"))[1].verdict
 
 
 def test_help_scoring_and_reporting_load_no_torch():
@@ -178,8 +187,8 @@ def test_help_scoring_and_reporting_load_no_torch():
 
 
 def test_the_verdict_tells_when_more_captions_invent_although_the_share_of_mentions_is_the_same():
-    asked = [{"set": "chair", "photo": index, "objects": ["dog"]} for index in range(60)]
+    asked = [Item("chair", 0, "", "?", index, "", objects=["dog"]) for index in range(60)]
     texts = {"greedy": ["dog cat cat cat", "dog", "dog"] * 20, "spread": ["dog cat"] * 60}
-    answers = {name: [{"text": text} for text in found] for name, found in texts.items()}
+    answers = {name: [Response(text) for text in found] for name, found in texts.items()}
     results = Results("chair", "m", asked, answers, dict.fromkeys(texts, {}), "spread", {"dog": [], "cat": []})
     assert "in more captions" in compare(results)[1].verdict

@@ -12,15 +12,13 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from naive import checkpoint_of, stock_of
+from naive import chat_about, checkpoint_of, queries_for, stock_of
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from stock import load, random_arrays
 from torch.testing import assert_close
 
 import ict
-from ict.data.photos import read_photo
-from ict.data.views import View
 from ict.models.loading import load_pretrained
 from ict.runs.files import digest
 from ict.steering import storage
@@ -183,7 +181,7 @@ def test_capture_reads_the_input_of_o_proj(model, photos):
     with stock.layers[1].register_forward_hook(lambda module, args, output: seen.append(args[0][0, -1])):
         for question in QUESTIONS:
             stock.logits(stock.inputs(path, question))
-    ours = engine.head_outputs(next(engine.encoder.encode([View(read_photo(path))])), QUESTIONS)
+    ours = engine.head_outputs(queries_for(engine, [chat_about(path, question) for question in QUESTIONS]))
     assert_close(ours[:, 1].flatten(1), torch.stack(seen), atol=1e-4, rtol=1e-4)
 
 

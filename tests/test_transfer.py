@@ -1,6 +1,7 @@
 """Carrying a steering to another model."""
 
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,14 +13,34 @@ from hypothesis import strategies as st
 from naive import checkpoint_of, random_steering, stock_of
 
 import ict
+from ict.calibration.split import Wording
 from ict.data.objects import COCO_NAMES
 from ict.data.photos import read_photo
-from ict.decoding.loop import Generated
-from ict.fitting import caption_check, training, transfer
-from ict.fitting.imitation import SURE, scene_of
-from ict.fitting.opinions import LIKELY, consensus, gap, opinions
+from ict.engine.scheduler import Generation
 from ict.models.loading import load_pretrained
 from ict.steering.hooks import as_shift
+from ict.training import gate, trainer
+from ict.transferring import pipeline
+from ict.transferring.imitation import SURE, scene_of
+from ict.transferring.margins import LIKELY, consensus, gap, object_margins
+
+PLAIN, USUAL = Wording(""), Wording(" Please answer yes or no.")
+
+
+def test_a_steering_and_its_twin_at_other_positions_are_different_inputs(models, tmp_path):
+    options = {"model": models("qwen2_vl"), "out": tmp_path / "to.safetensors"}
+    assert ict.transfer(random_steering(models("llava"), "answer"), **options).card.positions == "answer"
+    with pytest.raises(ict.IctError, match="other settings"):
+        ict.transfer(random_steering(models("llava"), "all"), **options)
+    assert ict.transfer(random_steering(models("llava"), "all"), replace=True, **options).card.positions == "all"
+    assert ict.Steering.load(tmp_path / "to.earlier-1.safetensors").card.positions == "answer"
+
+
+def test_a_folder_is_refused_as_the_destination_and_keeps_its_name(models, fitted, tmp_path):
+    (tmp_path / "mine").mkdir()
+    with pytest.raises(ict.IctError, match="is a folder"):
+        ict.transfer(fitted, model=models("qwen2_vl"), out=tmp_path / "mine", replace=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_equal_geometry_is_copied_and_another_needs_photos(models, fitted, other_photos, tmp_path):
@@ -32,7 +53,8 @@ def test_equal_geometry_is_copied_and_another_needs_photos(models, fitted, other
         ict.transfer(fitted, model=models("gemma3"), out=tmp_path / "map.safetensors")
 
 
-def test_the_map_recovers_shifts_on_permuted_heads(other_photos, tmp_path):
+def test_the_map_recovers_shifts_on_permuted_heads(other_photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "TransferConfig", partial(pipeline.TransferConfig, map_photos=9))
     folder = str(tiny.save(tmp_path / "source", *tiny.llava(num_key_value_heads=4)))
     permuted, processor = load_pretrained(folder, dtype=torch.float32)
     orders = [[2, 0, 3, 1], [1, 2, 3, 0], [3, 2, 1, 0]]
@@ -54,7 +76,7 @@ def test_the_map_recovers_shifts_on_permuted_heads(other_photos, tmp_path):
     )
     expected = np.stack([layer[order] for layer, order in zip(source.shifts(), orders, strict=True)])
     assert np.linalg.norm(mapped.shifts() - expected) < 0.1 * np.linalg.norm(expected)
-    assert mapped.card.origin["mapped on photos"] == 10
+    assert mapped.card.origin["mapped on photos"] == 9
 
 
 def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other_photos, tmp_path):
@@ -67,9 +89,9 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
     assert result.shifts().shape == result.gains().shape == (3, 4, 16) and len(result.card.fingerprints) == 10
 
     first, second = (checkpoint_of(folder).engine for folder in folders)
-    taught = opinions(first, as_shift(source), photos, "", tmp_path / "taught")
+    taught = object_margins(first, as_shift(source), photos, PLAIN, tmp_path / "taught")
     before, after = (
-        opinions(second, shift, photos, "", tmp_path / name, taught)
+        object_margins(second, shift, photos, PLAIN, tmp_path / name, taught)
         for name, shift in {"before": None, "after": as_shift(result)}.items()
     )
     wanted = {key: {name: taught[key][name] + own for name, own in before[key].items()} for key in before}
@@ -78,17 +100,17 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
 
 def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_photos, tmp_path, monkeypatch):
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "limit": 5}
-    unbroken, save = ict.transfer(fitted, out=tmp_path / "a.safetensors", **options), training.Training.save
+    unbroken, save = ict.transfer(fitted, out=tmp_path / "a.safetensors", **options), trainer.Trainer.save
 
     def save_and_stop(self):
         save(self)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training.Training, "save", save_and_stop)
+        patch.setattr(trainer.Trainer, "save", save_and_stop)
         ict.transfer(fitted, out=tmp_path / "b.safetensors", **options)
-    monkeypatch.setattr("ict.fitting.opinions.question_about", None)
-    monkeypatch.setattr("ict.fitting.anchors.anchors", None)
+    monkeypatch.setattr("ict.transferring.margins.Query", None)
+    monkeypatch.setattr("ict.training.captions.Captions.references", None)
     assert ict.transfer(fitted, out=tmp_path / "b.safetensors", **options).checksum == unbroken.checksum
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.safetensors", "b.safetensors"]
 
@@ -106,10 +128,10 @@ def test_an_object_is_present_if_the_models_are_sure_on_average_and_otherwise_ab
 def test_a_second_opinion_is_the_stock_models_margin_on_the_likeliest_names(model, photos, tmp_path):
     stock, engine, photo = stock_of(model), checkpoint_of(model).engine, read_photo(photos / "images/photo0.png")
     first = {photo.digest: {name: index for index, name in enumerate(COCO_NAMES)}}
-    second = opinions(engine, None, [photo], "", tmp_path, first)[photo.digest]
+    second = object_margins(engine, None, [photo], PLAIN, tmp_path, first)[photo.digest]
     assert {*second} == {*COCO_NAMES[-LIKELY:]}
     logits = stock.logits(stock.inputs(photo.path, "Is there a sink in the image?"), [])
-    yes, no = (logits[tokens].logsumexp(0) for tokens in (engine.prompts.yes, engine.prompts.no))
+    yes, no = (logits[tokens].logsumexp(0) for tokens in (engine.format.yes, engine.format.no))
     assert second["sink"] == pytest.approx((yes - no).item(), abs=1e-3)
 
 
@@ -117,23 +139,24 @@ def test_a_second_opinion_is_the_stock_models_margin_on_the_likeliest_names(mode
 def test_an_imitation_that_harms_held_out_captions_is_set_aside(
     models, fitted, other_photos, tmp_path, monkeypatch, invents
 ):
-    seen, imitate, check = {}, transfer.imitate, transfer.check_captions
+    seen, imitate, check = {}, pipeline.imitate, gate.Gate.check
 
-    def captions(engine, requests, method, shift, length):
-        text = " ".join(COCO_NAMES) if shift and invents else "a photo"
-        return [Generated(engine.prompts.tokenizer.encode(text), 0.0) for _ in requests]
+    def captions(engine, requests, policy, length):
+        text = " ".join(COCO_NAMES) if requests[0].queries[0].shift and invents else "a photo"
+        return [Generation(engine.format.tokenizer.encode(text), 0.0) for _ in requests]
 
-    def noting(function):
-        def noted(engine, scenes, *rest):
-            seen[function] = {scene.photo.name for scene in scenes}
-            return function(engine, scenes, *rest)
+    def noted_imitate(config, data, spread):
+        seen[imitate] = {scene.photo.name for scene in data.scenes}
+        return imitate(config, data, spread)
 
-        return noted
+    def noted_check(self, data, held_out, *rest):
+        seen[check] = {scene.photo.name for scene in held_out}
+        return check(self, data, held_out, *rest)
 
-    monkeypatch.setattr(caption_check, "generate", captions)
-    monkeypatch.setattr(transfer, "LEAST_HELD_OUT", 2)
-    monkeypatch.setattr(transfer, "imitate", noting(imitate))
-    monkeypatch.setattr(transfer, "check_captions", noting(check))
+    monkeypatch.setattr(gate, "generate", captions)
+    monkeypatch.setattr(pipeline, "TransferConfig", partial(pipeline.TransferConfig, least_held_out=2))
+    monkeypatch.setattr(pipeline, "imitate", noted_imitate)
+    monkeypatch.setattr(gate.Gate, "check", noted_check)
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "epochs": 1}
     with pytest.raises(ict.IctError, match=r"more invented objects.*to\.rejected") if invents else nullcontext():
         ict.transfer(fitted, out=tmp_path / "to.safetensors", **options)
@@ -146,12 +169,12 @@ def test_an_imitation_that_harms_held_out_captions_is_set_aside(
 def test_photos_without_a_known_object_teach_no(models, fitted, other_photos, tmp_path, monkeypatch):
     photos = [read_photo(path, path.name) for path in (other_photos / "images").iterdir()]
     nothing = {photo.digest: dict.fromkeys(COCO_NAMES, -9.0) for photo in photos}
-    monkeypatch.setattr(transfer, "consensus", lambda *both: nothing)
+    monkeypatch.setattr(pipeline, "consensus", lambda *both: nothing)
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images"}
     shift = as_shift(ict.transfer(fitted, out=tmp_path / "to.safetensors", **options))
     engine = checkpoint_of(models("gemma3")).engine
     before, after = (
-        gap(nothing, opinions(engine, one, photos, "", tmp_path / name, nothing))
+        gap(nothing, object_margins(engine, one, photos, USUAL, tmp_path / name, nothing))
         for name, one in {"before": None, "after": shift}.items()
     )
     assert after < before

@@ -48,17 +48,18 @@ SMOL = {
 }
 
 
-def template(before, image, after):
-    parts = (
-        "{% for c in messages[0].content %}{% if c.type == 'image' %}{{ "
-        + repr(image)
-        + " }}{% else %}{{ c.text }}{% endif %}{% endfor %}"
+def template(start, turn, image, end, ready):
+    """`turn` and `end` surround each message, with ROLE for its role. `ready` asks the model to answer."""
+    head, tail = (repr(part) for part in turn.split("ROLE"))
+    return (
+        "{{ " + repr(start) + " }}{% for m in messages %}{{ " + head + " + m.role + " + tail + " }}"
+        "{% for c in m.content %}{{ " + repr(image) + " if c.type == 'image' else c.text }}{% endfor %}"
+        "{{ " + repr(end) + " }}{% endfor %}{{ " + repr(ready) + " if add_generation_prompt }}"
     )
-    return "{{ " + repr(before) + " }}" + parts + "{{ " + repr(after) + " }}"
 
 
-def chatml(image):
-    return template("<|im_start|>user\n", image, "<|im_end|>\n<|im_start|>assistant\n")
+def chatml(image, start="", answerer="assistant"):
+    return template(start, "<|im_start|>ROLE\n", image, "<|im_end|>\n", f"<|im_start|>{answerer}\n")
 
 
 def tokenizer(start=False, more=(), **named):
@@ -83,7 +84,7 @@ def text(kind, tok, **more):
 def llava(kind="llama", **more):
     tok = tokenizer(start=True, image_token="<image>")
     images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE)
-    chat = template("USER: ", "<image>\n", " ASSISTANT:")
+    chat = template("", "ROLE: ", "<image>\n", " ", "ASSISTANT:")
     processor = hf.LlavaProcessor(images, tok, 8, "default", chat, num_additional_image_tokens=1)
     vision = {**VISION, "model_type": "clip_vision_model"}
     return hf.LlavaConfig(
@@ -95,7 +96,7 @@ def llava_next():
     tok = tokenizer(start=True, image_token="<image>")
     images = hf.LlavaNextImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE, image_grid_pinpoints=GRID)
     processor = hf.LlavaNextProcessor(
-        images, tok, 8, "default", template("[INST] ", "<image>\n", " [/INST]"), num_additional_image_tokens=1
+        images, tok, 8, "default", template("", "[ROLE] ", "<image>\n", " ", "[/INST]"), num_additional_image_tokens=1
     )
     decoder, vision = text("mistral", tok, sliding_window=20), {**VISION, "model_type": "clip_vision_model"}
     return hf.LlavaNextConfig(
@@ -148,7 +149,7 @@ def smol(name, **more):
     tok = tokenizer(more=[f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)], **SMOL)
     images = getattr(hf, f"{name}ImageProcessor")(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     videos = [hf.SmolVLMVideoProcessor()] if name == "SmolVLM" else []
-    chat = template("<|im_start|>User:", "<image>", "<end_of_utterance>\nAssistant:")
+    chat = template("<|im_start|>", "ROLE:", "<image>", "<end_of_utterance>\n", "Assistant:")
     processor = getattr(hf, f"{name}Processor")(images, tok, *videos, image_seq_len=4, chat_template=chat)
     decoder = text("llama", tok, **more)
     return getattr(hf, f"{name}Config")(
@@ -158,7 +159,7 @@ def smol(name, **more):
 
 def gemma3():
     tok = tokenizer(True, boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
-    chat = template("<s><|im_start|>user\n", "<start_of_image>", "<|im_end|>\n<|im_start|>model\n")
+    chat = chatml("<start_of_image>", "<s>", "model")
     processor = hf.Gemma3Processor(hf.Gemma3ImageProcessor(size=SQUARE), tok, chat, image_seq_length=16)
     kinds = ["sliding_attention", "full_attention", "sliding_attention"]
     decoder = text("gemma3_text", tok, head_dim=16, query_pre_attn_scalar=16, sliding_window=6, layer_types=kinds)

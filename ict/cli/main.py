@@ -1,5 +1,6 @@
 """The commands."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,10 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import ict
-from ict import api, settings
+from ict import settings
+from ict.benchmarks import BENCHMARKS, Benchmark
 from ict.cli import printing
 from ict.cli.options import takes
 from ict.cli.score import scores
+from ict.decoding.settings import AskSettings
 from ict.runs import workers
 
 app = typer.Typer(
@@ -23,12 +26,20 @@ app.add_typer(scores, name="score")
 SteeringName = Annotated[str, typer.Argument(help="Steering file, run folder, shipped name or hub id.")]
 
 
+@app.callback()
+def _start(context: typer.Context) -> None:
+    context.with_resource(workers.verbose())
+
+
 @app.command()
-def demo(out: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo")) -> None:
+def demo(
+    out: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    replace: Annotated[bool, typer.Option("--replace", help="Move your own files of the same names aside.")] = False,
+) -> None:
     """The whole pipeline on bundled photos, then a report."""
     from ict.demo import demo
 
-    demo(out, printing.table)
+    demo(out, printing.table, replace)
 
 
 @app.command()
@@ -42,9 +53,9 @@ def _stage(name: Any, summary: str) -> None:
     @app.command(name, help=f"{summary} Options given to earlier stages in OUT still hold.")
     @takes(settings.FitSettings, remembered=["images"])
     def stage(**options: Any) -> None:
-        from ict.fitting import pipeline
+        from ict import fitting
 
-        printing.result(pipeline.fit(pipeline.remembered(options["out"], options), name) or options["out"])
+        printing.result(fitting.fit(fitting.remembered(options["out"], options), name) or options["out"])
 
 
 _stage("pairs", "First stage of fit: label the photos and build the pairs.")
@@ -53,25 +64,22 @@ _stage("probe", "Last stage of fit: probe, choose, refine and save.")
 
 
 @app.command()
-@takes(settings.AskSettings)
+@takes(AskSettings)
 def ask(image: Path, question: str, **options: Any) -> None:
     """Answer a question about a photo."""
     ict.ask(image, question, lambda text: print(text, end="", flush=True), **options)
     print()
 
 
-def _benchmark(name: str, summary: str) -> None:
-    @evals.command(name, help=summary)
-    @takes(api.BENCHMARKS[name], arguments=["files"])
-    def benchmark(**options: Any) -> None:
+def _benchmark(name: str, benchmark: Benchmark) -> None:
+    @evals.command(name, help=benchmark.summary)
+    @takes(benchmark.settings, arguments=["files"])
+    def command(**options: Any) -> None:
         printing.result(ict.evaluate(name, **options))
 
 
-_benchmark("pope", "Yes/no questions about objects.")
-_benchmark("mme", "MME's 14 subtasks, or those at hand.")
-_benchmark("chair", "Invented objects in captions.")
-_benchmark("open", "Open-ended questions, for a judge to read.")
-_benchmark("judge", "A judge model compares two files of open-ended answers.")
+for entry in BENCHMARKS.items():
+    _benchmark(*entry)
 
 
 @app.command()
@@ -92,10 +100,11 @@ def download(**options: Any) -> None:
 def inspect(
     steering: SteeringName,
     npz: Annotated[Path | None, typer.Option(help="Also write the arrays to this new NumPy file.")] = None,
+    strength: Annotated[float, typer.Option(help="A factor on the shifts and gains.")] = 1.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole card as JSON.")] = False,
 ) -> None:
     """Show a steering's heads, strengths, origin and held-out scores."""
-    loaded = ict.Steering.load(steering)
+    loaded = ict.Steering.load(steering).scaled(strength)
     if npz:
         loaded.save_npz(npz)
     if as_json:
@@ -105,13 +114,10 @@ def inspect(
 
 
 @app.command()
-def export(
-    steering: SteeringName,
-    out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
-    model: Annotated[str | None, typer.Option(help="Where the steering's model is, if it has moved.")] = None,
-) -> None:
+@takes(settings.ExportSettings, arguments=["steering"])
+def export(**options: Any) -> None:
     """Write a stock checkpoint with the steering folded into its weights."""
-    printing.result(ict.export(steering, out, model))
+    printing.result(ict.export(**options))
 
 
 @app.command()
@@ -144,11 +150,13 @@ def run(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still gets the result
     try:
         app()
     except ict.IctError as error:
         workers.console.print(f"Error: {error}", soft_wrap=True)
         sys.exit(2)
     except OSError as error:
-        workers.console.print(f"Error: {error}. Finished work is kept: mend this and run again.", soft_wrap=True)
+        workers.console.print(f"Error: {error}. Finished work is kept: fix this and run again.", soft_wrap=True)
         sys.exit(1)

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from ict.settings import Settings
+from ict.settings import Settings, Several
+from ict.signatures import fields_of
 
 Command = Callable[..., None]
 
@@ -19,9 +20,9 @@ def _plain(annotation: Any) -> Any:
     origin, arguments = get_origin(annotation), [item for item in get_args(annotation) if item is not NoneType]
     if origin in (Union, UnionType, Annotated):
         return _plain(arguments[0])
-    if origin is tuple:
+    if origin is Several:
         return list[_plain(arguments[0])]  # type: ignore[misc]
-    return str if origin is Literal else annotation
+    return str if origin is Literal or annotation is Any else annotation
 
 
 def _parameter(name: str, field: FieldInfo, positional: bool, optional: bool) -> inspect.Parameter:
@@ -30,8 +31,8 @@ def _parameter(name: str, field: FieldInfo, positional: bool, optional: bool) ->
         info: Any = typer.Argument(help=field.description)
     else:
         switch = f"--{flag}/--no-{flag}" if kind is bool and field.default is not False else f"--{flag}"
-        shown = not field.is_required() and kind is not bool and field.default not in (None, ()) and kind is not Path
-        info = typer.Option(switch, help=f"{field.description}" + f" Default: {field.default!r}." * shown)
+        shown = not field.is_required() and kind not in (bool, Path) and field.default not in (None, ())
+        info = typer.Option(switch, help=f"{field.description}" + (f" Default: {field.default!r}." if shown else ""))
     default = inspect.Parameter.empty if field.is_required() and not optional else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
@@ -46,7 +47,7 @@ def takes(
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        fields = {name: field for name, field in model.model_fields.items() if get_origin(field.annotation) is not dict}
+        fields = {name: field for name, field in fields_of(model).items() if not field.json_schema_extra}
         added = [_parameter(name, field, name in arguments, name in remembered) for name, field in fields.items()]
 
         def run(**given: Any) -> None:

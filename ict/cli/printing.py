@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
+from ict.benchmarks import benchmark_named
 from ict.report.tables import Table, differences_table, figure, figures_table, title
 from ict.runs import workers
 from ict.steering.artifact import LEVELS, Steering
@@ -59,7 +60,7 @@ def steering(shown: Steering, heads: bool = False) -> None:
             )
     if card.held_out:
         print("On the held-out calibration photos, where the settings were also chosen:")
-        entries("method", card.held_out, "n accuracy yes_ratio auroc auroc_within_objects")
+        entries("method", card.held_out, "n false_yes recall accuracy yes_ratio auroc auroc_within_objects")
     if card.captions:
         entries("captions", card.captions, "invented_objects missed_objects repetition")
 
@@ -73,9 +74,13 @@ def result(value: Any) -> None:
     elif isinstance(value, Path | list):
         print("Wrote", *(value if isinstance(value, list) else [value]))
     else:
-        benchmark = value.results.benchmark
+        benchmark = benchmark_named(value.results.benchmark)
         if len(value.metrics) > 1:
-            entries(value.results.main, value.metrics, "n score accuracy precision recall f1 yes_ratio auroc unparsed")
+            entries(
+                value.results.main,
+                value.metrics,
+                "n score false_yes recall accuracy precision f1 yes_ratio auroc unparsed",
+            )
         table(figures_table(benchmark, value.rows))
         table(differences_table(benchmark, value.rows))
         print(*(row.verdict for row in value.rows if row.verdict), sep="\n")

@@ -40,6 +40,11 @@ class Photo:
         digest = bytes_digest(f"{image.mode} {shown.size}".encode() + shown.tobytes())
         return cls(None, f"image-{digest}", digest, fingerprint(shown), shown.size, image=shown)
 
+    @property
+    def location(self) -> str:
+        """Its absolute path, for the record. Empty for an image in memory."""
+        return str(self.path.resolve()) if self.path else ""
+
     def open(self) -> Image.Image:
         """The pixels that `digest` stands for, as a viewer shows them."""
         if self.image is not None:

@@ -36,7 +36,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
     levels = (level for level in WHITE_LEVELS if high <= level)
-    white: float = 1 if image.mode == "F" and high < 2 else next(levels, 0)
+    white = 1.0 if image.mode == "F" and high < 2 else next(levels, 0.0)
     if not white or low < -0.1 * white:  # no usual range, so stretch it
         values, white = values - low, (high - low) or 1
     return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))

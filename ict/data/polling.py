@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from ict.data.coco import Scene, read_scenes
 from ict.data.objects import with_article
-from ict.data.photos import PhotoFolder
+from ict.data.photos import Photo, PhotoFolder
 from ict.data.questions import SPLITS
 from ict.errors import IctError
 from ict.runs import workers
@@ -24,6 +24,11 @@ def question_about(name: str) -> str:
 def rng_for(name: str, *purpose: object) -> random.Random:
     """Draws for one photo that depend on no other photo, nor on its folder or file format."""
     return random.Random(seed_of(PurePosixPath(name).stem, *purpose))
+
+
+def rng_of(photo: Photo, *purpose: object) -> random.Random:
+    """`rng_for`, with other draws for photos of one stem in different subfolders."""
+    return rng_for(photo.name, *purpose, *PurePosixPath(photo.name).parent.parts)
 
 
 def _shared_stems(names: Iterable[str]) -> set[str]:

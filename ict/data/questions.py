@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ict.data.embedded import EmbeddedPhoto, unpack_photos
 from ict.data.fields import IMAGES, FieldChooser, Fields, parse_label, single
@@ -114,16 +113,3 @@ def duplicate_ids(ids: Iterable[tuple[str, int | str]]) -> list[str]:
             problems.append(f"{where}: duplicate id {key}, as on {first[key]}; give each its own")
         first.setdefault(key, where)
     return problems
-
-
-# evaluation/judge.py takes answers as dicts, through these two.
-def read_answers(path: Path) -> dict[Any, dict[str, Any]]:
-    from ict.data import answers
-
-    return {answer.id: vars(answer) for answer in answers.read_answers(path).answers}
-
-
-def join(questions: list[Question], path: Path) -> list[dict[str, Any]]:
-    from ict.data import answers
-
-    return [vars(answer) for answer in answers.join(questions, answers.read_answers(path))]

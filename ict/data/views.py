@@ -20,3 +20,8 @@ class View:
         """What is done to the photo. Clean views are the same under every seed."""
         framing = [self.crop, self.mirror] if self.crop or self.mirror else []  # other views keep their noise's seed
         return [self.noise, self.boxes, self.downsample, None if self.noise is None else self.seed, *framing]
+
+    @property
+    def content(self) -> list[object]:
+        """All that decides its pixels."""
+        return [self.photo.digest, self.recipe]

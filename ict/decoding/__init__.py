@@ -1,1 +1,1 @@
-"""Turning logits into answers, with or without contrast."""
+"""From options to answers: a steering, a method and a way of choosing tokens, run on the engine."""

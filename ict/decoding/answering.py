@@ -1,157 +1,191 @@
-"""Answering questions about photos in several ways at once, sharing all that the ways have in common."""
+"""Answering chats in several ways at once, sharing all that the ways have in common."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from itertools import batched
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ict.data.photos import Photo
-from ict.data.views import View
-from ict.decoding.branches import Shown, Way
-from ict.decoding.contrast import choose, contrast, draws_for, entropy, hellinger
-from ict.decoding.loop import NOT_FINITE, Generated, Request, generate
-from ict.decoding.opera import opera
-from ict.errors import IctError
-from ict.models.encoder import Prefix
-from ict.models.engine import Engine
+from ict.data.chats import Chat
+from ict.decoding.plan import Decoding
+from ict.decoding.sampling import Sampler
+from ict.engine.runner import Engine, checked
+from ict.engine.scheduler import Request, generate
+from ict.engine.step import Step
+from ict.engine.tree import Query
+from ict.methods.base import Search
+from ict.methods.contrast import entropy, hellinger
+from ict.models.encoder import Prompt
 from ict.models.heads import Shift
-from ict.models.rows import Row
 from ict.runs.files import seed_of
+from ict.scoring.results import BranchFigures, Response
+from ict.steering.hooks import as_shift, check_model
 
-Asked = tuple[Photo, str]
-Answer = dict[str, Any]  # text and margin; a way with one branch adds that branch's first-token figures
-Prefixes = dict[View | None, Prefix]
-BLOCK = 64  # questions whose logits are held at once
-GENERATED_TOGETHER = 32
+Prompts = dict[Chat, Prompt]
+Input = tuple[Chat, Shift | None]
+LOGITS_AT_ONCE = 64
+SCORED_PHOTOS, GENERATED_CHATS = 8, 128  # in a batch
 
 
-def batches_of(asked: Sequence[Asked], first_token: bool) -> list[list[Asked]]:
-    """Whole photos' distinct prompts. The batches are fixed, so that a resumed or divided run rounds alike."""
-    by_photo: dict[str, dict[str, Asked]] = defaultdict(dict)
-    first = {photo.digest: photo for photo, _ in reversed(asked)}
-    for photo, prompt in asked:
-        by_photo[photo.digest][prompt] = first[photo.digest], prompt
-    batches: list[list[Asked]] = [[]]
-    for prompts in by_photo.values():
-        if len(batches[-1]) >= (1 if first_token else GENERATED_TOGETHER):
-            batches.append([])
-        batches[-1] += [prompts[prompt] for prompt in sorted(prompts)]
-    return batches
+def batches_of(chats: Sequence[Chat], first_token: bool) -> list[list[Chat]]:
+    """The distinct chats, with those about the same photos together.
+
+    The batches depend on nothing else, so a resumed or divided run rounds as an unbroken one does.
+    """
+    by_photos: dict[tuple[str, ...], dict[Chat, None]] = defaultdict(dict)
+    for chat in chats:
+        by_photos[tuple(view.photo.digest for view in chat.views)][chat] = None
+    groups = [sorted(group, key=lambda chat: chat.questions) for group in by_photos.values()]
+    if first_token:
+        return [[chat for group in batch for chat in group] for batch in batched(groups, SCORED_PHOTOS)]
+    return [list(batch) for batch in batched((chat for group in groups for chat in group), GENERATED_CHATS)]
+
+
+def shifts_for(engine: Engine, decodings: Sequence[Decoding]) -> list[Shift | None]:
+    """Each one's steering, checked against the model. Equal ones become one object, and so share their passes."""
+    keys = [decoding.steering.effect_digest if decoding.steering else None for decoding in decodings]
+    shifts: dict[str | None, Shift] = {}
+    for key, steering in {key: one.steering for key, one in zip(keys, decodings, strict=True) if one.steering}.items():
+        check_model(steering, engine.model)
+        if steering.shifts().any() or steering.gains() is not None:
+            shifts[key] = as_shift(steering)
+    return [shifts.get(key) for key in keys]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A `Decoding` on a loaded model."""
+
+    sampler: Sampler
+    shift: Shift | None
+    seed: int
+
+    def inputs(self, chat: Chat) -> list[Input]:
+        """The chat itself, then each branch."""
+        branches = self.sampler.method.branches(chat)
+        return [(chat, self.shift), *((branch.chat, self.shift if branch.steered else None) for branch in branches)]
+
+    def seed_for(self, chat: Chat) -> int:
+        return seed_of(self.seed, [view.photo.fingerprint for view in chat.views], chat.questions)
 
 
 class Answerer:
     """With `first_token`, an answer whose first token is yes or no ends there, and costs no decoding."""
 
-    def __init__(self, engine: Engine, ways: Sequence[Way], max_new_tokens: int, first_token: bool = False) -> None:
-        self.engine, self.ways, self.max_new_tokens, self.first_token = engine, ways, max_new_tokens, first_token
-        self._decisive = {token: engine.prompts.decode([token]) for token in engine.prompts.yes + engine.prompts.no}
-        (nothing,) = engine.encoder.encode([None])
-        # A question with no image is the same for every photo. Each runs alone, so that order changes no rounding.
-        self._blind = lru_cache(2**15)(lambda prompt, shift: engine.last_hidden(nothing, [prompt], [shift])[0, 0])
+    def __init__(
+        self, engine: Engine, decodings: Sequence[Decoding], max_new_tokens: int, first_token: bool = False
+    ) -> None:
+        self.engine, self.max_new_tokens, self.first_token = engine, max_new_tokens, first_token
+        self._verdicts = {token: engine.format.decode([token]) for token in engine.format.yes + engine.format.no}
+        self.decoders = [
+            Decoder(Sampler.of(decoding), shift, decoding.seed)
+            for decoding, shift in zip(decodings, shifts_for(engine, decodings), strict=True)
+        ]
 
     def __call__(
-        self, batches: Sequence[Sequence[Asked]], on_token: Callable[[int], None] | None = None
-    ) -> Iterator[list[list[Answer]]]:
-        """For each batch, [way][question]."""
-        plans = [
-            list(dict.fromkeys(shown.view for way in self.ways for item in batch for shown in way.branches(*item)))
-            for batch in batches
-        ]
-        encoded = self.engine.encoder.encode(view for plan in plans for view in plan)
-        for batch, plan in zip(batches, plans, strict=True):
-            prefixes = {view: next(encoded) for view in plan}
-            answers = (
-                self._first_tokens(batch, prefixes) if self.first_token else [[{} for _ in batch] for _ in self.ways]
-            )
-            for way, found in zip(self.ways, answers, strict=True):
-                open_ = [index for index, answer in enumerate(found) if "text" not in answer]
-                results = self._generate(way, [batch[index] for index in open_], prefixes, on_token)
-                for index, result in zip(open_, results, strict=True):
-                    found[index] = {"text": self.engine.prompts.decode(result.tokens), "margin": result.margin} | found[
-                        index
-                    ]
-            yield answers
+        self, batches: Sequence[Sequence[Chat]], on_token: Callable[[list[int]], None] | None = None
+    ) -> Iterator[list[list[Response]]]:
+        """For each batch, [decoding][chat]."""
+        shown = ([one for decoder in self.decoders for one in self._shown(decoder, batch)] for batch in batches)
+        for batch, prompts in zip(batches, self.engine.prompts(shown), strict=True):
+            firsts = self._first_tokens(batch, prompts) if self.first_token else {}
+            yield [
+                self._complete(decoder, batch, prompts, firsts.get(index), on_token)
+                for index, decoder in enumerate(self.decoders)
+            ]
+
+    @staticmethod
+    def _shown(decoder: Decoder, chats: Sequence[Chat]) -> list[Chat]:
+        return [shown for chat in chats for shown, _ in decoder.inputs(chat)]
+
+    def _complete(
+        self,
+        decoder: Decoder,
+        chats: Sequence[Chat],
+        prompts: Prompts,
+        firsts: list[Response] | None,
+        on_token: Callable[[list[int]], None] | None,
+    ) -> list[Response]:
+        """Generate the answers that their first token has not settled."""
+        if firsts is None:
+            return self._converse(decoder, chats, prompts, on_token)
+        unsettled = [chat for chat, first in zip(chats, firsts, strict=True) if not first.text]
+        whole = iter(self._converse(decoder, unsettled, prompts))
+        return [first if first.text else replace(first, text=next(whole).text) for first in firsts]
+
+    def _converse(
+        self,
+        decoder: Decoder,
+        chats: Sequence[Chat],
+        prompts: Prompts,
+        on_token: Callable[[list[int]], None] | None = None,
+    ) -> list[Response]:
+        """Each chat's answer to its last question, after those to the questions before it."""
+        responses = self._generate(decoder, chats, prompts, on_token)
+        if going_on := [index for index, chat in enumerate(chats) if chat.follow_ups]:
+            longer = [chats[index].continued(responses[index].text) for index in going_on]
+            (prompts,) = self.engine.prompts([self._shown(decoder, longer)])
+            for index, later in zip(going_on, self._converse(decoder, longer, prompts), strict=True):
+                responses[index] = replace(later, earlier=(responses[index].text, *later.earlier))
+        return responses
 
     def _generate(
-        self, way: Way, asked: list[Asked], prefixes: Prefixes, on_token: Callable[[int], None] | None
-    ) -> list[Generated]:
+        self, decoder: Decoder, chats: Sequence[Chat], prompts: Prompts, on_token: Callable[[list[int]], None] | None
+    ) -> list[Response]:
+        engine, method = self.engine, decoder.sampler.method
         requests = [
-            Request([Row(prefixes[s.view], s.prompt, s.steered) for s in way.branches(*item)], _seed(way, item))
-            for item in asked
+            Request([Query(prompts[shown], shift) for shown, shift in decoder.inputs(chat)], decoder.seed_for(chat))
+            for chat in chats
         ]
-        if way.method.opera:
-            return [opera(self.engine, request.rows[0], way.shift, self.max_new_tokens) for request in requests]
-        return generate(self.engine, requests, way.method, way.shift, self.max_new_tokens, on_token)
-
-    def _last_hidden(self, batch: Sequence[Asked], prefixes: Prefixes) -> Callable[[Shown, Shift | None], Tensor]:
-        """One pass per view and shift, however many ways read it."""
-        needs: dict[tuple[View, Shift | None], dict[str, None]] = defaultdict(dict)
-        for way in (way for way in self.ways if not way.method.opera):
-            for shown in (shown for item in batch for shown in way.branches(*item)):
-                if shown.view:
-                    needs[shown.view, way.shift if shown.steered else None][shown.prompt] = None
-        together = defaultdict(list)
-        for (view, shift), wanted in needs.items():
-            together[view, tuple(wanted)].append(shift)
-        hidden: dict[tuple[View, str, Shift | None], Tensor] = {}
-        for (view, prompts), shifts in together.items():
-            for shift, rows in zip(shifts, self.engine.last_hidden(prefixes[view], prompts, shifts), strict=True):
-                hidden |= {(view, prompt, shift): row for prompt, row in zip(prompts, rows, strict=True)}
-        return lambda shown, shift: (
-            hidden[shown.view, shown.prompt, shift] if shown.view else self._blind(shown.prompt, shift)
-        )
+        if isinstance(method, Search):
+            with torch.no_grad(), engine.running():
+                results = [method.search(engine, request.queries[0], self.max_new_tokens) for request in requests]
+        else:
+            results = generate(engine, requests, decoder.sampler, self.max_new_tokens, on_token)
+        return [Response(engine.format.decode(result.tokens), result.margin) for result in results]
 
     @torch.no_grad()
-    def _first_tokens(self, batch: Sequence[Asked], prefixes: Prefixes) -> list[list[Answer]]:
-        engine, hidden = self.engine, self._last_hidden(batch, prefixes)
-        answers: list[list[Answer]] = [[] for _ in self.ways]
+    def _first_tokens(self, chats: Sequence[Chat], prompts: Prompts) -> dict[int, list[Response]]:
+        """By decoder, from one tree of all their inputs. The text is empty unless the token is a yes or a no."""
+        engine = self.engine
+        decoders = {index: one for index, one in enumerate(self.decoders) if not isinstance(one.sampler.method, Search)}
+        inputs = {index: [decoder.inputs(chat) for chat in chats] for index, decoder in decoders.items()}
+        distinct = dict.fromkeys(one for of_decoder in inputs.values() for of_chat in of_decoder for one in of_chat)
+        if not distinct:
+            return {}
+        places = {one: place for place, one in enumerate(distinct)}
+        hidden = engine.last_hidden([Query(prompts[chat], shift) for chat, shift in distinct])
 
         @lru_cache(16)
-        def logits_of(column: tuple[Shown, ...], shift: Shift | None) -> Tensor:
-            logits = engine.logits(torch.stack([hidden(shown, shift) for shown in column]))
-            if not logits.sum().isfinite():
-                raise IctError(f"{batch[0][0].path}: {NOT_FINITE}")
-            return logits
+        def logits_at(rows: tuple[int, ...]) -> Tensor:
+            return checked(engine.logits(hidden[list(rows)]))
 
-        for block in (batch[start : start + BLOCK] for start in range(0, len(batch), BLOCK)):
-            for way, found in zip(self.ways, answers, strict=True):
-                if way.method.opera:
-                    found += [{} for _ in block]
-                    continue
-                columns = zip(*(way.branches(*item) for item in block), strict=True)
-                logits = torch.stack([logits_of(c, way.shift if c[0].steered else None) for c in columns], 1)
-                scores = contrast(logits, way.method, 0)
-                draws = (
-                    draws_for([_seed(way, item) for item in block], 1)[:, 0].to(scores.device)
-                    if way.method.sample
-                    else None
-                )
-                tokens = choose(scores, logits[:, 0], way.method, draws).tolist()
-                figures = self._branch_figures(logits) if len(way.method.contrast) == 1 else [{}] * len(block)
-                for token, margin, more in zip(tokens, engine.margin(scores).tolist(), figures, strict=True):
-                    text = {"text": self._decisive[token]} if token in self._decisive else {}
-                    found.append(text | {"margin": margin} | more)
-        return answers
+        found: dict[int, list[Response]] = {index: [] for index in decoders}
+        for start in range(0, len(chats), LOGITS_AT_ONCE):
+            block = slice(start, start + LOGITS_AT_ONCE)
+            for index, decoder in decoders.items():
+                columns = zip(*inputs[index][block], strict=True)
+                logits = torch.stack([logits_at(tuple(places[one] for one in column)) for column in columns], 1)
+                found[index] += self._choose_first(decoder, chats[block], logits)
+        return found
 
-    def _branch_figures(self, logits: Tensor) -> list[Answer]:
-        clean, branch = logits.softmax(-1).unbind(1)
-        confidence, tokens = branch.max(-1)
-        rows = torch.stack([entropy(branch), confidence, hellinger(clean, branch)], 1).tolist()
+    def _choose_first(self, decoder: Decoder, chats: Sequence[Chat], logits: Tensor) -> list[Response]:
+        draws = [np.random.default_rng(decoder.seed_for(chat)).random(dtype=np.float32) for chat in chats]
+        step = Step(logits[:, 0], logits[:, 1:], logits.new_zeros(len(chats), dtype=torch.long))
+        tokens, scores = decoder.sampler.choose(step, logits.new_tensor(draws))
+        figures = self._branch_figures(logits) if logits.shape[1] == 2 else [None] * len(chats)
         return [
-            {
-                "branch": {
-                    "entropy": e,
-                    "confidence": c,
-                    "distance": d,
-                    "says": self._decisive.get(token, "other").lower(),
-                }
-            }
-            for (e, c, d), token in zip(rows, tokens.tolist(), strict=True)
+            Response(self._verdicts.get(token, ""), margin, branch)
+            for token, margin, branch in zip(tokens.tolist(), self.engine.margin(scores).tolist(), figures, strict=True)
         ]
 
-
-def _seed(way: Way, asked: Asked) -> int:
-    return seed_of(way.seed, asked[0].fingerprint, asked[1])
+    def _branch_figures(self, logits: Tensor) -> Sequence[BranchFigures | None]:
+        clean, branch = logits.softmax(-1).unbind(1)
+        confidence, tokens = branch.max(-1)
+        measures = torch.stack([entropy(branch), confidence, hellinger(clean, branch)], 1).tolist()
+        says = [self._verdicts.get(token, "other").lower() for token in tokens.tolist()]
+        return [BranchFigures(e, c, d, word) for (e, c, d), word in zip(measures, says, strict=True)]

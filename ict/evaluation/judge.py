@@ -1,26 +1,25 @@
 """The open-ended evaluation of VCD's Table 3: a judge sees the photo and two answers, in both orders."""
 
-import base64
-import io
-import os
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import batched
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ict.data.photos import Photo, open_photo
-from ict.data.questions import Question, join, read_answers
-from ict.data.tables import cell
-from ict.errors import IctError, missing_extra, refuse
-from ict.evaluation.benchmarks import with_photos
-from ict.evaluation.run import COMPARISON, Evaluation, conclude
+from ict.benchmarks.base import with_photos
+from ict.benchmarks.judge import JudgeSettings
+from ict.data.answers import join, read_answers
+from ict.data.fields import Fields
+from ict.data.questions import Question, duplicate_ids
+from ict.errors import IctError, refuse
+from ict.evaluation import judge_client
+from ict.evaluation.comparison import Evaluation, conclude, result_names
 from ict.runs import journal
-from ict.runs.files import digest, write_lines
+from ict.runs.files import digest
 from ict.runs.folder import claim, locked, stage
-from ict.scoring.results import JUDGED, Results, Rows
-from ict.settings import JudgeSettings
+from ict.scoring.results import Item, Response, Results
 
+REPLIES = "replies.jsonl"
 PROMPT = """Two assistants answered the same request about this photo. Score each answer from 1 to 10, twice.
 Accuracy: is all that it says true of the photo? Invented objects, and wrong counts, colours or positions, lower it.
 Detail: how much of the photo does it convey? Invented details do not count.
@@ -50,95 +49,68 @@ def read_scores(reply: str) -> list[list[float]] | None:
     return scores if all(1 <= score <= 10 for pair in scores for score in pair) else None
 
 
-def _replies(settings: JudgeSettings, jobs: list[tuple[Photo, str]]) -> Iterator[str]:
-    try:
-        import openai
-    except ImportError as error:
-        raise missing_extra("judge", "The judge") from error
-    key = os.environ.get(settings.key_variable, "").strip()
-    # With no key given, the client would send OPENAI_API_KEY to whatever endpoint was named.
-    client = openai.OpenAI(base_url=settings.endpoint, api_key=key or "none", organization="", project="")
-
-    def hide(text: str) -> str:
-        return text.replace(key, "[key]") if len(key) >= 8 else text
-
-    def reply(job: tuple[Photo, str]) -> str:
-        image, buffer = open_photo(job[0].path), io.BytesIO()
-        image.thumbnail((1024, 1024))
-        image.save(buffer, "JPEG", quality=90)
-        url = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-        try:
-            response = client.chat.completions.create(
-                model=settings.judge,
-                messages=[
-                    {
-                        "role": "user",
-                        "content": [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": job[1]}],
-                    }
-                ],
-                temperature=0,
-                max_tokens=256,
-            )
-            return hide(response.choices[0].message.content or "")
-        except (openai.OpenAIError, AttributeError, IndexError, TypeError) as error:
-            advice = f"Check --endpoint, --judge and ${settings.key_variable}; the replies so far are kept"
-            raise IctError(f"The judge did not answer: {hide(str(error))}\n{advice}.") from None
-
-    with ThreadPoolExecutor(settings.parallel) as pool:
-        yield from pool.map(reply, jobs)
-
-
 def _names(files: tuple[Path, ...]) -> list[str]:
     stems = [path.name.partition(".")[0] for path in files]
     names = stems if len(set(stems)) == 2 else [path.resolve().parent.name for path in files]
     return names if len(set(names)) == 2 else ["first", "second"]
 
 
-def judge(settings: JudgeSettings) -> Evaluation:
-    first = read_answers(settings.files[0])
+def _read_pairs(settings: JudgeSettings) -> tuple[list[Question], list[tuple[str, str]]]:
+    """The questions of the first file, and both files' answers to each."""
+    first, second = (read_answers(path, Fields(reply=settings.reply_field)) for path in settings.files)
     questions = [
-        Question(key, str(row.get("image") or ""), str(cell(row, "prompt", "question") or ""), where=row["where"])
-        for key, row in first.items()
+        Question(number if one.id is None else one.id, one.image, one.prompt, where=one.where, numbered=one.id is None)
+        for number, one in enumerate(first.answers, 1)
     ]
     lacking = [question.where for question in questions if not (question.image and question.text)]
-    refuse(f"Each answer in {settings.files[0]} needs its image and its prompt. These lack one:", lacking)
-    pairs = [(a["text"], b["text"]) for a, b in zip(first.values(), join(questions, settings.files[1]), strict=True)]
-    items = with_photos({"judge": questions}, settings.images)
+    refuse(f"Each answer in {first.path} needs its image and its prompt. These lack one:", lacking)
+    refuse(f"Fix {first.path}:", duplicate_ids((question.where, question.id) for question in questions))
+    return questions, [(a.text, b.text) for a, b in zip(first.answers, join(questions, second), strict=True)]
+
+
+def _judged(texts: tuple[str, str], replies: tuple[str, str]) -> list[Response]:
+    """Both answers with their mean scores. Empty unless both orders were read: one alone would favour a position."""
+    straight, swapped = map(read_scores, replies)
+    if not (straight and swapped):
+        return []
+    return [
+        Response(text, judged_accuracy=(one[0] + other[0]) / 2, judged_detail=(one[1] + other[1]) / 2)
+        for text, one, other in zip(texts, straight, swapped[::-1], strict=True)
+    ]
+
+
+def judge(settings: JudgeSettings) -> Evaluation:
+    questions, pairs = _read_pairs(settings)
+    entries = with_photos({"judge": questions}, settings.images)
     jobs = [
-        (photo, PROMPT.format(question.text, *pair[::order]))
-        for (_, question, photo), pair in zip(items, pairs, strict=True)
-        for order in (1, -1)
+        (entry.photo, PROMPT.format(entry.question.text, *texts))
+        for entry, pair in zip(entries, pairs, strict=True)
+        for texts in (pair, pair[::-1])
     ]
     keys, url = [digest(photo.digest, prompt) for photo, prompt in jobs], urlsplit(settings.endpoint)
     who = {"judge": settings.judge, "endpoint": url.netloc.rpartition("@")[2]}  # a whole URL may hold a key
     with locked(settings.out):
-        results = ["metrics.json", COMPARISON, "methods", "judge.answers.jsonl", "replies.jsonl"]
-        claim(settings.out, "judge", who | {"answers": digest(keys)}, results, settings.replace)
-        units = dict(zip(keys, jobs, strict=True))
-        done = journal.complete(
-            stage(settings.out, "replies", who), units, lambda todo: _replies(settings, todo), "Judging"
-        )
-        replies = [(done[one], done[other]) for one, other in zip(keys[::2], keys[1::2], strict=True)]
-        listed = (
-            {"question_id": q.id, "in_order": a, "swapped": b} for q, (a, b) in zip(questions, replies, strict=True)
-        )
-        write_lines(settings.out / "replies.jsonl", listed)
-        names = _names(settings.files)
-        kept, answers = [], dict[str, Rows]({name: [] for name in names})
-        for (_, question, photo), pair, both in zip(items, pairs, replies, strict=True):
-            straight, swapped = map(read_scores, both)
-            if straight and swapped:  # one order alone would carry the judge's taste for a position
-                about = {"set": "judge", "question_id": question.id, "image": question.image, "prompt": question.text}
-                kept.append(about | {"photo": photo.digest, "path": str(photo.path.resolve())})
-                for name, text, one, other in zip(names, pair, straight, swapped[::-1], strict=True):
-                    answers[name].append(
-                        {"text": text} | {key: (a + b) / 2 for key, a, b in zip(JUDGED, one, other, strict=True)}
-                    )
+        written = [*result_names("judge", ["judge"]), REPLIES]
+        out = claim(settings.out, "judge", who | {"answers": digest(keys)}, written, settings.replace)
+        ask = partial(judge_client.replies, settings.endpoint, settings.judge, settings.key_variable, settings.parallel)
+        folder = stage(settings.out, "whole-replies", who, url.path)
+        done = journal.complete(folder, dict(zip(keys, jobs, strict=True)), ask, "Judging")
+        replies = [(done[one], done[other]) for one, other in batched(keys, 2)]
+        rows = zip(questions, replies, strict=True)
+        out.write_lines(REPLIES, ({"question_id": q.id, "in_order": a, "swapped": b} for q, (a, b) in rows))
+
+        names, items, responses = _names(settings.files), [], []
+        for entry, pair, both in zip(entries, pairs, replies, strict=True):
+            if judged := _judged(pair, both):
+                question, photo = entry.question, entry.photo
+                items.append(Item("judge", question.id, question.image, question.text, photo.digest, photo.location))
+                responses.append(judged)
         unreadable = sum(read_scores(reply) is None for both in replies for reply in both)
-        if not kept:
+        if not items:
             raise IctError(
                 f"{unreadable} of the judge's {len(keys)} replies are unreadable, which leaves no question scored in "
-                f"both orders. They are in {settings.out / 'replies.jsonl'}. Use a stronger judge."
+                f"both orders. They are in {settings.out / REPLIES}. Use a stronger judge."
             )
+        by_method = {name: [both[side] for both in responses] for side, name in enumerate(names)}
         methods = {name: {"replies": len(keys), "unreadable": unreadable} for name in names}
-        return conclude(Results("judge", settings.judge, kept, answers, methods, names[1]), settings.out)
+        return conclude(Results("judge", settings.judge, items, by_method, methods, names[1]), out)

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
 from typing import Any
 
-from ict.data.photos import Photo, open_photo
+from ict.data.photos import Photo
 from ict.errors import IctError, missing_extra
 
 RETRIES = 12  # for a busy server. The client library waits as it is asked to, or else for about a minute in all
@@ -17,7 +17,7 @@ PHOTO_SIDE = 1024
 
 
 def _message(photo: Photo, prompt: str) -> dict[str, Any]:
-    image, buffer = open_photo(photo.path), io.BytesIO()
+    image, buffer = photo.open(), io.BytesIO()
     image.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
     image.save(buffer, "JPEG", quality=90)
     url = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
@@ -51,7 +51,7 @@ class _Judge:
             return self._hide(self._whole_reply(_message(*job)))
         except (self.openai.OpenAIError, AttributeError, IndexError, TypeError, ValueError) as error:
             advice = f"Check --endpoint, --judge and ${self.key_variable}; the replies so far are kept."
-            message = f"The judge did not answer about {job[0].path.name}: {self._hide(str(error))}\n{advice}"
+            message = f"The judge did not answer about {job[0].name}: {self._hide(str(error))}\n{advice}"
             self.failure = self.failure or IctError(message)
             self.stopped.set()
         except CancelledError:

@@ -30,15 +30,20 @@ SPECIAL = [
     *(f"<|extra_{number}|>" for number in range(205)),
     *("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>", "<img>", "</img>", "<imgpad>"),
 ]
-_TURN = (
-    "{% for part in messages[0].content %}"
+_PARTS = (
+    "{% for part in message.content %}"
     "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}"
 )
+_PICTURE = "{% set seen.count = seen.count + 1 %}Picture {{ seen.count }}: <img><imgpad></img>{{ '\n' }}"
 TEMPLATES = {
-    "raw": _TURN.replace("IMAGE", "<img><imgpad></img>") + " Answer:",
-    "chatml": "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
-    + _TURN.replace("IMAGE", "Picture 1: <img><imgpad></img>\n")
-    + "{{ '<|im_end|>\n<|im_start|>assistant\n' }}",
+    "raw": "{% for message in messages %}{{ {'assistant': ' Answer: '}.get(message.role, '') }}"
+    + _PARTS.replace("IMAGE", "<img><imgpad></img>")
+    + "{{ '' if message.role == 'user' else '\n' }}{% endfor %}{{ ' Answer:' if add_generation_prompt }}",
+    "chatml": "{% set seen = namespace(count=0) %}{% if messages[0].role != 'system' %}"
+    "{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}{% endif %}"
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' }}"
+    + _PARTS.replace("IMAGE", _PICTURE)
+    + "{{ '<|im_end|>\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}",
 }
 _RENAMED = {
     r"^transformer\.visual\.(transformer\.)?": "visual.",
@@ -191,6 +196,7 @@ def load_qwen_vl(name: str, use_safetensors: bool | None = True, **options: Any)
     model, loading = QwenVL.from_pretrained(
         None, config=config, state_dict=weights, output_loading_info=True, **options
     )
+    model.config.name_or_path = name
     side = old["visual"]["image_size"]
     processor = LlavaProcessor(
         CLIPImageProcessorPil(size={"height": side, "width": side}, do_center_crop=False),

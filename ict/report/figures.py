@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ict.data.photos import open_photo
-from ict.scoring.analysis import MEASURES, BranchAnalysis, overlap
-from ict.scoring.comparison import Row
+from ict.report.branches import MEASURES, BranchAnalysis, overlap
+from ict.scoring.intervals import Comparison
 from ict.scoring.results import GREEDY
 from ict.scoring.yes_no import Answers
 from ict.steering.artifact import Steering
@@ -67,7 +67,7 @@ def roc(methods: Mapping[str, Answers]) -> str:
     return _done(axes)
 
 
-def radar(subtasks: Sequence[str], rows: Sequence[Row]) -> str:
+def radar(subtasks: Sequence[str], rows: Sequence[Comparison]) -> str:
     axes = _axes(polar=True, ylim=(0, 200), yticks=[50, 100, 150, 200])
     angles = np.linspace(0, 2 * np.pi, len(subtasks) + 1) + np.pi / 4
     axes.set_xticks(angles[:-1] % (2 * np.pi), [name.replace("_", "\n") for name in subtasks])

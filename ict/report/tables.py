@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ict.scoring.comparison import Interval, Row
-from ict.scoring.results import GREEDY, YES_BIAS
+from ict.benchmarks.base import Benchmark, Column
+from ict.scoring.intervals import Comparison, Interval
+from ict.scoring.results import YES_BIAS
 
 Table = list[list[str]]  # the header first
 RATES = {
     "accuracy": "accuracy",
+    "false_yes": "false yes",
     "precision": "precision",
     "recall": "recall",
     "f1": "F1",
@@ -27,57 +29,48 @@ RATES = {
     "missed_objects": "objects missed",
     "repetition": "repetition",
 }
-FIGURES = {
-    "pope": "accuracy precision recall f1 yes_ratio auroc auroc_within_objects false_yes_at_70_recall unparsed",
-    "mme": "score existence count position color accuracy yes_ratio auroc unparsed",
-    "chair": "chair_s chair_i recall length",
-    "open": "length",
-    "judge": "judged_accuracy judged_detail length unreadable",
-}
-DIFFERENCES = {
-    "pope": "accuracy auroc auroc_within_objects false_yes_at_70_recall",
-    "mme": "score accuracy auroc",
-    "chair": "chair_s chair_i recall length",
-    "open": "length",
-    "judge": "judged_accuracy judged_detail",
-}
 
 
 def title(name: str) -> str:
     return RATES.get(name, name.replace("_", " "))
 
 
-def figure(name: str, value: Any, sign: str = "") -> str:
-    """Rates are shown as percentages."""
+def figure(name: str, value: Any, percent: bool | None = None, sign: str = "") -> str:
+    """Counts are shown as they are, and rates as percentages."""
     if value is None or isinstance(value, int):
         return "" if value is None else str(value)
-    return f"{round(value * (100 if name in RATES else 1), 1) + 0.0:{sign}.1f}"
+    scale = 100 if (name in RATES if percent is None else percent) else 1
+    return f"{round(value * scale, 1) + 0.0:{sign}.1f}"
 
 
-def _interval(name: str, interval: Interval | None) -> str:
-    return "{} ({} to {})".format(*(figure(name, value, "+") for value in interval)) if interval else ""
-
-
-def figures_table(benchmark: str, rows: Sequence[Row]) -> Table:
-    names = [name for name in FIGURES[benchmark].split() if any(row.figures.get(name) is not None for row in rows)]
-    body = [[row.method, *(figure(name, row.figures.get(name)) for name in names)] for row in rows]
-    return [["method", *map(title, names)], *body]
-
-
-def differences_table(benchmark: str, rows: Sequence[Row]) -> Table:
-    """Differences from the baseline, and in accuracy from the yes-bias, with their 95% intervals."""
-    baseline = rows[0].method if benchmark == "judge" else GREEDY
-    columns = [(baseline, name) for name in DIFFERENCES[benchmark].split()]
-    columns.insert(1 + (benchmark == "mme"), (YES_BIAS, "accuracy"))
-    columns = [
-        (control, name) for control, name in columns if any(name in row.against.get(control, {}) for row in rows)
-    ]
+def figures_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table:
+    columns = [one for one in benchmark.columns if any(row.figures.get(one.name) is not None for row in rows)]
     body = [
-        [row.method, *(_interval(name, row.against.get(control, {}).get(name)) for control, name in columns)]
-        for row in rows
-        if row.against
+        [row.method, *(figure(one.name, row.figures.get(one.name), one.percent) for one in columns)] for row in rows
     ]
-    return [["method", *(f"{title(name)} vs {control}" for control, name in columns)], *body] if body else []
+    return [["method", *(title(column.name) for column in columns)], *body]
+
+
+def differences_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table:
+    """Differences from the baseline, and in accuracy from the yes-bias, with their 95% intervals."""
+    rows = [row for row in rows if row.against]
+    if not rows:
+        return []
+    table = [["method"], *([row.method] for row in rows)]
+    baseline = next(iter(rows[-1].against))
+    for column in (column for column in benchmark.columns if column.compared):
+        for control in (baseline, YES_BIAS) if column.name == "accuracy" else (baseline,):
+            cells = [_interval(column, row.against.get(control, {}).get(column.name)) for row in rows]
+            if any(cells):
+                for line, cell in zip(table, [f"{title(column.name)} vs {control}", *cells], strict=True):
+                    line.append(cell)
+    return table
+
+
+def _interval(column: Column, interval: Interval | None) -> str:
+    if interval is None:
+        return ""
+    return "{} ({} to {})".format(*(figure(column.name, value, column.percent, "+") for value in interval))
 
 
 def as_csv(tables: Sequence[tuple[str, Table]]) -> str:

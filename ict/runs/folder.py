@@ -36,8 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def stage(folder: Path, name: str, *inputs: Any) -> Path:
-    """Where a stage keeps its work. The inputs name the place, so changed inputs never meet old work."""
-    return folder / "stages" / f"{name}-{digest(FORMAT, *inputs)}"
+    """Where a stage keeps its work. The inputs and ict's version name the place, so a change never meets old work."""
+    return folder / "stages" / f"{name}-{digest(version('ict'), *inputs)}"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -76,14 +76,26 @@ def claim(
     return destination
 
 
+def reserve(folder: Path, names: Sequence[str], replace: bool) -> None:
+    """The part of `claim` that needs no inputs, for a run that must work to know its own."""
+    if workers.leader():
+        names = [RECORD, *names]
+        Destination(folder).reserve(names, replace, unrecorded=names if _earlier_record(folder) else [])
+    workers.wait()
+
+
 def _earlier_record(folder: Path) -> dict[str, Any]:
     """Empty if the folder has none, or if its run.json is someone else's."""
     try:
-        return read_record(folder)
+        record = read_record(folder)
     except NewerFormat:
         raise
     except IctError:
         return {}
+    index = folder / "methods" / "index.json"
+    if "methods" in record["inputs"] and "main method" not in record["inputs"] and index.is_file():
+        record["inputs"]["main method"] = read_json(index).get("main")  # where 0.2.0 recorded it
+    return record
 
 
 def versions() -> dict[str, str]:

@@ -2,11 +2,13 @@
 
 import json
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 from ict.runs import workers
+from ict.runs.files import digest
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -41,3 +43,17 @@ def complete[Unit](
     del done
     done = read(folder)
     return {key: done[key] for key in units}
+
+
+def complete_batches[Unit](
+    folder: Path,
+    units: Mapping[str, Unit],
+    size: int,
+    work: Callable[[Sequence[Sequence[Unit]]], Iterable[Sequence[Any]]],
+    label: str,
+) -> dict[str, Any]:
+    """`complete`, for work that takes batches. They are fixed, so resuming or dividing changes no rounding."""
+    keys = {digest(batch): batch for batch in batched(units, size)}
+    batches: dict[str, Sequence[Unit]] = {name: [units[key] for key in batch] for name, batch in keys.items()}
+    done = complete(folder, batches, work, label)
+    return {key: value for name, batch in keys.items() for key, value in zip(batch, done[name], strict=True)}

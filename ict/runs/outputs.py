@@ -62,6 +62,14 @@ class Destination:
         path = self.folder / name
         return path.is_file() and not path.is_symlink() and (name, file_digest(path)) in self._written
 
+    def holds(self, name: str, data: bytes) -> bool:
+        """Whether the file has this content, whoever wrote it."""
+        return (self.folder / name).is_file() and file_digest(self.folder / name) == bytes_digest(data)
+
+    def knows(self, name: str) -> bool:
+        """Whether ict has recorded writing a file of this name."""
+        return any(name == written for written, _ in self._written)
+
     def reserve(self, names: Iterable[str], replace: bool = False, unrecorded: Collection[str] = ()) -> None:
         """Make sure that writing these files, or anything in these subfolders, loses nothing.
 

@@ -13,6 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _alone = ContextVar("alone", default=False)
+_verbose = ContextVar("verbose", default=False)
 
 
 def count() -> int:
@@ -75,8 +76,23 @@ def gather[T](items: list[T]) -> list[T]:
     return [shares[i % count()][i // count()] for i in range(sum(map(len, shares)))]
 
 
+@contextmanager
+def verbose() -> Iterator[None]:
+    """Show progress bars and notes on stderr inside a `with` block, as the command line does.
+
+    Example:
+        with ict.verbose():
+            ict.fit(model=model, images="photos", out="runs/mine")
+    """
+    token = _verbose.set(True)
+    try:
+        yield
+    finally:
+        _verbose.reset(token)
+
+
 def say(message: str) -> None:
-    if leader():
+    if _verbose.get() and leader():
         console.print(message, soft_wrap=True)
 
 
@@ -87,5 +103,5 @@ def say_counts(counts: dict[str, int]) -> None:
 
 def progress[T](items: Iterable[T], total: int, label: str) -> Iterator[T]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not (leader() and total)) as bar:
+    with Progress(*columns, console=console, disable=not (_verbose.get() and leader() and total)) as bar:
         yield from bar.track(items, total=total, description=label)

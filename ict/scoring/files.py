@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ict.data.answers import AnswerFile, join, read_answers
+from ict.data.answers import Answer, AnswerFile, join, read_answers
 from ict.data.fields import ROW_NUMBERS, Fields, parse_label
 from ict.data.mme import read_results
 from ict.data.objects import Lexicon, object_asked
@@ -17,6 +17,7 @@ from ict.runs import workers
 from ict.scoring.chair import ChairScores, Truth
 from ict.scoring.mme import GROUPS, MmeScores
 from ict.scoring.parsing import Parser, parse, parse_as_mme, parse_as_pope
+from ict.scoring.results import Response
 from ict.scoring.wordnet import WordnetLexicon
 from ict.scoring.yes_no import Answers
 
@@ -24,27 +25,30 @@ TOO_MANY_TO_BE_ALL_RIGHT = 50
 
 
 def yes_no_answers(
-    labels: Sequence[Any], prompts: Sequence[str], rows: Sequence[dict[str, Any]], parser: Parser = parse
+    labels: Sequence[Any], prompts: Sequence[str], replies: Sequence[Answer | Response], parser: Parser = parse
 ) -> Answers:
     """Margins count only if every row has one."""
     margins = None
-    if all(row.get("margin") not in (None, "") for row in rows):
+    if all(reply.margin not in (None, "") for reply in replies):
         try:
-            margins = np.asarray_chkfinite([row["margin"] for row in rows], dtype=float)
+            margins = np.asarray_chkfinite([reply.margin for reply in replies], dtype=float)
         except (TypeError, ValueError) as error:
             raise IctError(f"Every margin must be a finite number with a decimal point: {error}.") from error
-    said = {text: parser(text) for text in {row["text"] for row in rows}}
+    said = {text: parser(text) for text in {reply.text for reply in replies}}
     objects = {prompt: object_asked(prompt) for prompt in set(prompts)}
     return Answers(
-        np.array(labels, bool), np.array([said[row["text"]] for row in rows]), margins, [objects[p] for p in prompts]
+        np.array(labels, bool),
+        np.array([said[reply.text] for reply in replies]),
+        margins,
+        [objects[p] for p in prompts],
     )
 
 
 def pope_metrics(
-    labels: Sequence[Any], prompts: Sequence[str], rows: Sequence[dict[str, Any]], official: bool = False
+    labels: Sequence[Any], prompts: Sequence[str], replies: Sequence[Answer | Response], official: bool = False
 ) -> dict[str, Any]:
     """By ict's parser unless `official`; the official rule's accuracy and F1 stand beside them either way."""
-    ours, theirs = (yes_no_answers(labels, prompts, rows, parser).metrics() for parser in (parse, parse_as_pope))
+    ours, theirs = (yes_no_answers(labels, prompts, replies, parser).metrics() for parser in (parse, parse_as_pope))
     beside = {"unparsed": ours["unparsed"], "official_accuracy": theirs["accuracy"], "official_f1": theirs["f1"]}
     return (theirs if official else ours) | beside
 
@@ -93,8 +97,7 @@ def score_pope(
         paired = join(asked, file, subset)
     if not reply_field:
         _refuse_labels_as_replies(asked, [answer.text for answer in paired], file, one_file)
-    rows = [{"text": answer.text, "margin": answer.margin} for answer in paired]
-    return pope_metrics([q.label for q in asked], [q.text for q in asked], rows, official)
+    return pope_metrics([q.label for q in asked], [q.text for q in asked], paired, official)
 
 
 def _refuse_labels_as_replies(asked: Sequence[Question], replies: list[str], file: AnswerFile, one_file: bool) -> None:

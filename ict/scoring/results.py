@@ -1,143 +1,115 @@
-"""An evaluation's questions and every method's answers, as a run folder holds them."""
+"""An evaluation's questions and every method's responses, as a run folder holds them."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-
-from ict.data.mme import kit_line
-from ict.data.objects import Lexicon
 from ict.errors import IctError
-from ict.runs.files import read_json, read_text, write_json, write_lines, write_text
+from ict.runs.files import read_json, read_text
 from ict.runs.folder import read_record
-from ict.scoring.chair import ChairScores
-from ict.scoring.files import pope_metrics, yes_no_answers
-from ict.scoring.mme import MmeScores
-from ict.scoring.parsing import parse, parse_as_mme
-from ict.scoring.yes_no import Answers, Array
 
-Rows = list[dict[str, Any]]
-Scorer = Callable[[Array | None], Mapping[str, float | None]]  # weights per question -> figures
 GREEDY, YES_BIAS = "greedy", "yes-bias"
-INDEX = "methods/index.json"
-JUDGED = ("judged_accuracy", "judged_detail")
+INDEX, QUESTIONS = "methods/index.json", "methods/questions.jsonl"
+
+
+@dataclass(frozen=True)
+class Item:
+    """One question of a run."""
+
+    set: str  # its file or subtask
+    question_id: int | str
+    image: str
+    prompt: str
+    photo: str  # the hash of the photo's bytes
+    path: str
+    label: bool | None = None
+    objects: list[str] | None = None  # those that the photo shows
+    follow_ups: list[str] | None = None
+    truth: Any = None  # JSON: whatever else its benchmark's scorer needs
+
+    def to_json(self) -> dict[str, Any]:
+        optional = ("follow_ups", "truth")
+        return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
+
+
+@dataclass(frozen=True)
+class BranchFigures:
+    """What a contrast branch alone makes of the first token."""
+
+    entropy: float
+    confidence: float
+    distance: float  # Hellinger's, from the clean distribution
+    says: str  # yes, no or other
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    margin: float | None = None  # the log-odds of yes against no, at the first token
+    branch: BranchFigures | None = None
+    earlier: tuple[str, ...] = ()  # the replies to the turns before the last
+    judged_accuracy: float | None = None
+    judged_detail: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        found = {name: value for name, value in vars(self).items() if value not in (None, ())}
+        return found | ({"branch": asdict(self.branch)} if self.branch else {})
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        known = {name: value for name, value in row.items() if name in cls.__dataclass_fields__}
+        known["branch"] = BranchFigures(**row["branch"]) if "branch" in row else None
+        known["earlier"] = tuple(row.get("earlier", ()))
+        return cls(**known)
 
 
 @dataclass
 class Results:
-    benchmark: str  # pope, mme, chair, open or judge
+    benchmark: str
     model: str
-    questions: Rows  # set, question_id, image, prompt, label, photo (its digest), path; for CHAIR, objects
-    answers: dict[str, Rows]  # by method, in the questions' order
+    items: list[Item]
+    responses: dict[str, list[Response]]  # by method, in the items' order
     methods: dict[str, dict[str, Any]]  # how each answered
     main: str  # the method that was asked for; the others stand beside it
-    synonyms: dict[str, list[str]] | None = None
+    synonyms: dict[str, list[str]] | None = field(default=None, repr=False)  # for finding objects in captions
 
     @cached_property
     def sets(self) -> dict[str, list[int]]:
         members = defaultdict(list)
-        for index, question in enumerate(self.questions):
-            members[question["set"]].append(index)
+        for index, item in enumerate(self.items):
+            members[item.set].append(index)
         return dict(members)
 
-    def column(self, name: str, members: Sequence[int] | None = None) -> list[Any]:
-        return [self.questions[index][name] for index in members or range(len(self.questions))]
+    @property
+    def baseline(self) -> str | None:
+        """Among answers that were read from files, the first file's. A model's run has its controls instead."""
+        return next(iter(self.methods)) if self.benchmark == "judge" else None
 
-    def yes_no(self, method: str) -> Answers:
-        parser = parse_as_mme if self.benchmark == "mme" else parse
-        return yes_no_answers(self.column("label"), self.column("prompt"), self.answers[method], parser)
-
-    def chair(self, method: str) -> ChairScores:
-        captions = [row["text"] for row in self.answers[method]]
-        return ChairScores(captions, self.column("objects"), Lexicon(self.synonyms or {}))
-
-    def scorer(self, method: str) -> Scorer:
-        """Figures over all the questions."""
-        rows = self.answers[method]
-        if self.benchmark == "chair":
-            return self.chair(method)
-        if self.benchmark in ("open", "judge"):
-            values = {name: [row[name] for row in rows] for name in JUDGED if self.benchmark == "judge"}
-            values["length"] = [len(row["text"].split()) for row in rows]
-            return lambda weights: {name: float(np.average(v, weights=weights)) for name, v in values.items()}
-        answers = self.yes_no(method)
-        if self.benchmark == "pope":
-            return answers.rates
-        scores = MmeScores(self.column("set"), self.column("image"), answers.said == answers.labels)
-
-        def mme(weights: Array | None) -> dict[str, float | None]:
-            found = scores(weights)
-            return {"score": found["perception"] + found["cognition"], **answers.rates(weights), **found}
-
-        return mme
-
-    def metrics(self, method: str) -> dict[str, Any]:
-        """What metrics.json holds: an entry per question file or subtask."""
-        if self.benchmark not in ("pope", "mme"):
-            counts = self.methods[method] if self.benchmark == "judge" else {}
-            return {self.benchmark: {"n": len(self.questions), **self.scorer(method)(None), **counts}}
-        entries, totals = {}, self.scorer(method)(None)
-        for name, members in self.sets.items():
-            asked = (
-                self.column("label", members),
-                self.column("prompt", members),
-                [self.answers[method][i] for i in members],
-            )
-            if self.benchmark == "pope":
-                entries[name] = pope_metrics(*asked)
-            else:
-                entries[name] = {"score": totals[name], **yes_no_answers(*asked, parse_as_mme).metrics()}
-        return entries
-
-    def write(self, folder: Path) -> None:
-        """Every method under methods/, the main one also at the top, and the index last."""
-        places = {
-            name: f"{number:02d}-" + "".join(c if c.isalnum() else "-" for c in name)[:60]
-            for number, name in enumerate(self.methods)
-        }
-        for method, place in places.items():
-            rows = [
-                {key: q[key] for key in ("question_id", "image", "prompt")} | row
-                for q, row in zip(self.questions, self.answers[method], strict=True)
-            ]
-            metrics = self.metrics(method)
-            for target in [folder / "methods" / place] + [folder] * (method == self.main):
-                for name, members in self.sets.items():
-                    write_lines(target / f"{name}.answers.jsonl", (rows[index] for index in members))
-                    if self.benchmark == "mme":
-                        lines = (
-                            kit_line(rows[i]["image"], rows[i]["prompt"], self.questions[i]["label"], rows[i]["text"])
-                            for i in members
-                        )
-                        write_text(target / "kit" / f"{name}.txt", "".join(lines))
-                write_json(target / "metrics.json", metrics)
-        write_lines(folder / "methods" / "questions.jsonl", self.questions)
-        about = {"model": self.model, "main": self.main, "methods": self.methods, "synonyms": self.synonyms}
-        write_json(folder / INDEX, about | {"folders": places})
+    def __repr__(self) -> str:
+        return f"<Results of {self.benchmark}: {len(self.items):,} questions, by {', '.join(self.methods)}>"
 
     @classmethod
-    def load(cls, folder: Path) -> "Results":
-        def lines(path: Path) -> Rows:
-            try:
-                return [json.loads(line) for line in read_text(path).split("\n") if line]
-            except json.JSONDecodeError as error:
-                raise IctError(f"{path} is damaged. Run the evaluation again to rewrite it.") from error
-
+    def load(cls, folder: Path) -> Self:
         benchmark = read_record(folder)["kind"]
         if not (folder / INDEX).exists():
             raise IctError(f"{folder} holds no finished evaluation. Run its command again to resume it.")
-        about = read_json(folder / INDEX)
-        places = about.pop("folders")
-        results = cls(benchmark, questions=lines(folder / "methods" / "questions.jsonl"), answers={}, **about)
-        for method, place in places.items():
-            files = {name: folder / "methods" / place / f"{name}.answers.jsonl" for name in results.sets}
-            rows = {(name, row["question_id"]): row for name, path in files.items() for row in lines(path)}
-            if len(rows) != len(results.questions):
-                raise IctError(f"{folder / 'methods' / place} lacks answers. Run the evaluation again to rewrite it.")
-            results.answers[method] = [rows[q["set"], q["question_id"]] for q in results.questions]
+        try:
+            about = read_json(folder / INDEX)
+            places = about.pop("folders")
+            results = cls(benchmark, items=[Item(**row) for row in _lines(folder / QUESTIONS)], responses={}, **about)
+            for method, place in places.items():
+                files = {name: folder / "methods" / place / f"{name}.answers.jsonl" for name in results.sets}
+                rows = {(name, row["question_id"]): row for name, path in files.items() for row in _lines(path)}
+                results.responses[method] = [
+                    Response.from_json(rows[one.set, one.question_id]) for one in results.items
+                ]
+        except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+            raise IctError(f"{folder / 'methods'} is damaged. Run the evaluation again with --replace.") from error
         return results
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in read_text(path).split("\n") if line]

@@ -61,17 +61,23 @@ class Answers:
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return Ranking(self.labels, self.margins, np.array([numbers[key] for key in keys]))
 
+    @property
+    def right(self) -> Array:
+        return self.said == self.labels
+
     def rates(self, weights: Array | None = None) -> dict[str, float | None]:
         """An answer that is neither yes nor no is wrong, and is not a yes."""
         weights = np.ones(len(self.labels)) if weights is None else weights
         yes = self.said == YES
         hits, said_yes, true = (float(weights @ mask) for mask in (yes & self.labels, yes, self.labels))
+        false = float(weights @ ~self.labels)
         auroc, false_yes = self.pooled.auroc(weights) if self.pooled else None, None
         if self.pooled and auroc is not None:
-            false, recall = self.pooled.roc(weights)
-            false_yes = float(false[np.searchsorted(recall, RECALL - 1e-12)])
+            false_rates, recall = self.pooled.roc(weights)
+            false_yes = float(false_rates[np.searchsorted(recall, RECALL - 1e-12)])
         return {
-            "accuracy": float(weights @ (self.said == self.labels) / weights.sum()),
+            "accuracy": float(weights @ self.right / weights.sum()),
+            "false_yes": (said_yes - hits) / false if false else None,
             "precision": hits / said_yes if said_yes else 0.0,
             "recall": hits / true if true else 0.0,
             "f1": 2 * hits / (said_yes + true) if hits else 0.0,

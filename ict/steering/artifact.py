@@ -18,7 +18,7 @@ from ict.settings import Part
 from ict.steering.arrays import checked, random_masks, randomised, top_heads
 from ict.steering.card import Card, Positions, Target
 from ict.steering.finding import find_steering
-from ict.steering.storage import Array, checksum_of, read_steering, write_steering
+from ict.steering.storage import Array, checksum_of, read_steering, steering_bytes, write_steering
 
 LEVELS = ("image", "object")
 
@@ -68,7 +68,11 @@ class Steering:
 
         With `replace`, whatever file is there is first renamed to NAME.earlier-N.
         """
-        write_steering(Path(path), self.card, self.arrays, replace)
+        write_steering(Path(path), self.to_bytes(), replace)
+
+    def to_bytes(self) -> bytes:
+        """The content of its file."""
+        return steering_bytes(self.card, self.arrays)
 
     def save_npz(self, path: str | Path) -> None:
         """Write every array, with `shifts` and `gains` as they are applied, to a new NumPy file."""

@@ -106,6 +106,7 @@ class Card(BaseModel):
     alpha: float | None = optional()
     beta: float | None = optional()
     suffix: str | None = optional()
+    system: str | None = optional()
     noise_steps: int | None = optional()
     seed: int | None = optional()
     yes_bias: float | None = None  # the control: tuned on the held-out photos, for the unsteered model

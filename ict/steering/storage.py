@@ -80,15 +80,19 @@ def _is_intact(path: Path) -> bool:
         return False
 
 
-def write_steering(path: Path, card: Card, arrays: Mapping[str, Array], replace: bool) -> None:
+def steering_bytes(card: Card, arrays: Mapping[str, Array]) -> bytes:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise IctError("The shifts are not finite. Fit with --dtype bfloat16 or float32.")
+    text = card.model_dump_json()
+    metadata = {"ict.format": str(card.format), "ict.card": text, "ict.checksum": digest(checksum_of(arrays), text)}
+    return save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata)
+
+
+def write_steering(path: Path, data: bytes, replace: bool) -> None:
     check_file(path)
     if os.path.lexists(path):
         if replace:
             rename_aside(path)
         elif not _is_intact(path):
             raise IctError(f"{path} exists and is not an intact steering file. Choose another name, or move it aside.")
-    text = card.model_dump_json()
-    metadata = {"ict.format": str(card.format), "ict.card": text, "ict.checksum": digest(checksum_of(arrays), text)}
-    write_bytes(path, save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
+    write_bytes(path, data)

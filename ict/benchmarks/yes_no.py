@@ -1,0 +1,63 @@
+"""What the benchmarks of yes/no questions share."""
+
+from collections.abc import Sequence
+
+from ict.benchmarks.base import Benchmark, Scorer
+from ict.scoring.files import yes_no_answers
+from ict.scoring.intervals import Comparison, Interval, no_difference
+from ict.scoring.parsing import parse
+from ict.scoring.results import YES_BIAS, Results
+from ict.scoring.yes_no import NEITHER, Answers, Array
+from ict.settings import YES_NO_TOKENS, Settings, option
+
+UNKNOWN = Interval(0, -1, 1)
+
+
+class YesNoSettings(Settings):
+    whole_answers: bool = option(False, "Keep generating after a first token of yes or no.")
+
+
+class YesNoBenchmark(Benchmark):
+    """It gets the yes-bias and ICT's levels as controls, and most of its answers end at their first token."""
+
+    max_new_tokens = YES_NO_TOKENS
+    parser = staticmethod(parse)
+
+    def answers(self, results: Results, method: str, members: Sequence[int] | None = None) -> Answers:
+        members = members or range(len(results.items))
+        items, responses = [results.items[i] for i in members], [results.responses[method][i] for i in members]
+        return yes_no_answers([item.label for item in items], [item.prompt for item in items], responses, self.parser)
+
+    def scorer(self, results: Results, method: str) -> Scorer:
+        return self.answers(results, method).rates
+
+    def counts(self, results: Results, method: str) -> dict[str, int]:
+        return {"unparsed": int((self.answers(results, method).said == NEITHER).sum())}
+
+    def examples(self, results: Results, baseline: str, method: str) -> dict[str, Array]:
+        before, after = (self.answers(results, name).right for name in (baseline, method))
+        return {"Fixed": after & ~before, "Broken": before & ~after}
+
+    def verdict(self, row: Comparison, baseline: Comparison, photos: int) -> str:
+        false_yes = row.against[baseline.method].get("false_yes", UNKNOWN)
+        harm = f"does harm, with {100 * false_yes.value:.1f} points more false yeses. It " if false_yes.sign > 0 else ""
+        return harm + self._effect(row, baseline, photos)
+
+    @staticmethod
+    def _effect(row: Comparison, baseline: Comparison, photos: int) -> str:
+        gaps = row.against[baseline.method]
+        ranking, accuracy = gaps.get("auroc", UNKNOWN), gaps["accuracy"]
+        over_bias = row.against.get(YES_BIAS, {}).get("accuracy", UNKNOWN)
+        if ranking.sign > 0 and over_bias.sign > 0 and accuracy.sign >= 0:
+            return "is better than a yes-bias: it tells true from false better, and answers more questions rightly"
+        if ranking.sign > 0:
+            standing = "below" if over_bias.sign < 0 else "not clearly above"
+            return f"tells true from false better than {baseline.method}, but its accuracy is {standing} a yes-bias's"
+        if ranking.sign < 0:
+            return f"is worse than a yes-bias: it tells true from false less well than {baseline.method}"
+        if accuracy.sign > 0:
+            kind = ", like a weak yes-bias" if over_bias.sign < 0 else ""
+            return f"is more accurate than {baseline.method}{kind}, but does not clearly tell true from false better"
+        if accuracy.sign < 0:
+            return f"is less accurate than {baseline.method}"
+        return no_difference(baseline.method, accuracy, 0.03, photos)

@@ -1,0 +1,62 @@
+"""The options that say how to answer."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from ict.methods import MethodConfigs
+from ict.methods.base import MethodConfig, Search
+from ict.settings import MAX_PROMPT_CHARACTERS, ModelSettings, NameOrObject, Part, PromptSettings, Settings, option
+
+
+class SteeringSettings(Settings):
+    steering: NameOrObject = option(
+        None,
+        "Steering file, shipped name or hub id; in Python, also a Steering. Its model and tiling are the defaults.",
+    )
+    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
+    part: Part | None = option(None, "Apply this part of the steering, or a random control in its place.")
+
+    @model_validator(mode="after")
+    def _has_a_steering(self) -> Self:
+        if self.steering is None and (self.part or self.strength != 1):
+            raise ValueError(f"{'part' if self.part else 'strength'} needs a steering")
+        return self
+
+
+class DecodingSettings(MethodConfigs, SteeringSettings):
+    """One way of answering: which steering, which method, and how tokens are chosen."""
+
+    cutoff: float | None = option(None, "Plausibility cut-off. Default: 0.1 for one branch, 0.2 for more.", ge=0, le=1)
+    sample: bool = option(False, "Sample instead of decoding greedily.")
+    temperature: float = option(1.0, "Sampling temperature.", gt=0)
+    top_k: int | None = option(None, "Sample among the K likeliest tokens.", ge=1)
+    top_p: float | None = option(None, "Sample within this much probability.", gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.sample and (self.temperature != 1 or self.top_k or self.top_p):
+            raise ValueError("temperature, top_k and top_p need sample")
+        chosen = self.method_configs()
+        if len(chosen) > 1:
+            raise ValueError(f"{chosen[0].label()} cannot be combined with {chosen[1].label()}")
+        if chosen and (self.sample or self.cutoff) and isinstance(chosen[0].build(0), Search):
+            raise ValueError(f"{chosen[0].label()} cannot be combined with cutoff or sample")
+        return self
+
+    def method_configs(self) -> list[MethodConfig]:
+        """Those of the built-in methods that are asked for."""
+        configs: list[MethodConfig] = [self.only(config) for config in MethodConfigs.__bases__]
+        return [config for config in configs if config.label()]
+
+
+class ScoreSettings(SteeringSettings, PromptSettings):
+    pass
+
+
+class GenerateSettings(DecodingSettings, PromptSettings):
+    max_new_tokens: int | None = option(None, "Default: 512 for open answers, 32 on yes/no benchmarks.", ge=1)
+
+
+class AskSettings(GenerateSettings, ModelSettings):
+    suffix: str | None = option(None, "Appended to each question exactly as given.", max_length=MAX_PROMPT_CHARACTERS)

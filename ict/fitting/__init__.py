@@ -1,1 +1,0 @@
-"""From photos to a steering file: labels, pairs, capture, probes, selection, refinement, transfer."""

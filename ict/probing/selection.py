@@ -1,0 +1,53 @@
+"""Choosing K, α and β on held-out photos, with "no steering" among the candidates."""
+
+from dataclasses import replace
+from itertools import product
+
+from ict.calibration.split import Calibration
+from ict.calibration.validation import Validation
+from ict.engine.checkpoint import Checkpoint
+from ict.runs import journal
+from ict.runs.folder import stage
+from ict.scoring.yes_no import best_bias
+from ict.settings import ProbeSettings
+from ict.steering.artifact import Steering
+from ict.steering.hooks import as_shift
+
+SHARES_OF_HEADS = (1 / 16, 1 / 8, 1 / 4)
+STRENGTHS = (0.0, 0.5, 1.0, 2.0)
+
+
+def candidates(settings: ProbeSettings, heads: int) -> list[tuple[int, float, float]]:
+    """(K, α, β), weakest first. A value that the user set is the only one on its axis."""
+    ks = [settings.k] if settings.k else sorted({max(1, round(share * heads)) for share in SHARES_OF_HEADS})
+    alphas, betas = (STRENGTHS if value is None else [value] for value in (settings.alpha, settings.beta))
+    grid = [(k, alpha, beta) for k, alpha, beta in product(ks, alphas, betas) if alpha or beta or k == ks[0]]
+    return sorted(grid, key=lambda item: item[0] * (abs(item[1]) + abs(item[2])))
+
+
+def select(probed: Steering, calibration: Calibration, checkpoint: Checkpoint) -> Steering:
+    """The most accurate candidate, and the weakest among equals, with the sweep and the yes-bias on its card."""
+    settings, validation = calibration.settings, Validation(calibration)
+    grid = candidates(settings, probed.arrays["image.accuracy"].size)
+    shifts = [as_shift(probed.ict(k, alpha, beta)) if alpha or beta else None for k, alpha, beta in grid]
+    inputs = calibration.key, checkpoint.identity, checkpoint.runtime, grid, probed.card.positions
+    done = journal.complete(
+        stage(settings.out, "sweep", *inputs),
+        {str(number): batch for number, batch in enumerate(validation.batches)},
+        lambda todo: validation.run(checkpoint.engine, todo, [None, *shifts]),
+        "Choosing K and strengths",
+    )
+    greedy, *tried = validation.answers(list(done.values()))
+    scores = [answers.metrics() for answers in tried]
+    best = max(range(len(grid)), key=lambda index: scores[index]["accuracy"])
+    assert greedy.margins is not None
+    bias = best_bias(greedy.labels, greedy.margins)
+    biased = replace(greedy, said=(greedy.margins + bias > 0).astype(int))
+    return probed.ict(*grid[best]).with_card(
+        yes_bias=bias,
+        held_out={"greedy": greedy.metrics(), "yes-bias": biased.metrics(), "ict": scores[best]},
+        sweep=[
+            {"k": k, "alpha": alpha, "beta": beta, **{name: score[name] for name in ("accuracy", "auroc", "yes_ratio")}}
+            for (k, alpha, beta), score in zip(grid, scores, strict=True)
+        ],
+    )

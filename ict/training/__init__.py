@@ -1,0 +1,1 @@
+"""Learning shifts and gains by gradient: sources of examples, the trainer, and the gate."""
