@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import ict
-from ict.fitting.probes import probe_layer
-from ict.fitting.store import ActivationStore
+from ict.evaluation.comparison import conclude
+from ict.probing.probes import probe_layer
+from ict.probing.store import ActivationStore
 from ict.runs import journal
-from ict.scoring.comparison import compare
-from ict.scoring.results import Results
+from ict.runs.outputs import Destination
+from ict.scoring.results import Item, Response, Results
 
 LAYERS = int(sys.argv[1]) if sys.argv[1:] else 32  # all are stored; one is probed, since each costs the same
 rng = np.random.default_rng(0)
@@ -33,22 +34,20 @@ def activations(folder, times):
 
 def questions(folder, times):
     """9,000 questions under three methods: journalled, compared, written, read back and scored."""
-    asked = [
-        {"set": "q", "question_id": n, "image": "a.jpg", "photo": str(n // 18), "label": n % 2 == 0}
-        | {"prompt": f"Is there a thing{n % 79} in the image?"}
+    items = [
+        Item("q", n, "a.jpg", f"Is there a thing{n % 79} in the image?", str(n // 18), "", n % 2 == 0)
         for n in range(9000 * times)
     ]
 
     def work(todo):
-        for question in todo:
-            yield [{"text": "Yes" if m > 0 else "No", "margin": m} for m in rng.normal(question["label"], 1, 3)]
+        for item in todo:
+            yield [{"text": "Yes" if m > 0 else "No", "margin": m} for m in rng.normal(item.label, 1, 3)]
 
-    done = journal.complete(folder / "journal", {str(q["question_id"]): q for q in asked}, work, "Answering")
-    answers = {name: [row[i] for row in done.values()] for i, name in enumerate(("greedy", "yes-bias", "method"))}
-    results = Results("pope", "none", asked, answers, dict.fromkeys(answers, {}), "method")
-    compare(results)
-    results.write(folder)
-    (folder / "q.jsonl").write_text("\n".join(json.dumps(q | {"text": q["prompt"]}) for q in asked))
+    done = journal.complete(folder / "journal", {str(item.question_id): item for item in items}, work, "Answering")
+    methods = ("greedy", "yes-bias", "method")
+    responses = {name: [Response.from_json(row[i]) for row in done.values()] for i, name in enumerate(methods)}
+    conclude(Results("pope", "none", items, responses, dict.fromkeys(methods, {}), "method"), Destination(folder))
+    (folder / "q.jsonl").write_text("\n".join(json.dumps(item.to_json()) for item in items))
     ict.score_pope(folder / "q.jsonl", folder / "q.answers.jsonl")
 
 

@@ -21,7 +21,7 @@ from ict.methods.base import Search
 from ict.methods.contrast import entropy, hellinger
 from ict.models.encoder import Prompt
 from ict.models.heads import Shift
-from ict.runs.files import seed_of
+from ict.runs.files import digest, seed_of
 from ict.scoring.results import BranchFigures, Response
 from ict.steering.hooks import as_shift, check_model
 
@@ -50,7 +50,9 @@ def shifts_for(engine: Engine, decodings: Sequence[Decoding]) -> list[Shift | No
     keys = [decoding.steering.effect_digest if decoding.steering else None for decoding in decodings]
     shifts: dict[str | None, Shift] = {}
     for key, steering in {key: one.steering for key, one in zip(keys, decodings, strict=True) if one.steering}.items():
-        check_model(steering, engine.model)
+        if (identity := (key, digest(steering.card.target.model_dump()))) not in engine.accepted:
+            check_model(steering, engine.model)
+            engine.accepted.add(identity)
         if steering.shifts().any() or steering.gains() is not None:
             shifts[key] = as_shift(steering)
     return [shifts.get(key) for key in keys]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ict.engine.attention import ShiftTable, additive, attend
 from ict.engine.tree import Indices, Tree
 
+KEYS = 32  # a block sees a multiple of this many, some masked, since kernels are prepared for each shape
 KeysValues = dict[int, tuple[Tensor, Tensor]]  # by layer, each [key-value heads, tokens, width]
 
 
@@ -22,6 +23,7 @@ class Batch:
         self.ancestors = tree.ancestors(self.tokens.start)  # computed by earlier batches
         self._known = np.concatenate([self.ancestors, np.arange(self.tokens.start, self.tokens.stop)])
         seen = [np.concatenate([tree.ancestors(block.start), block]) for block in blocks]
+        seen = [np.pad(keys, (0, -len(keys) % KEYS), "edge") for keys in seen]
         self._seen, self._seen_sizes = self._places(np.concatenate(seen)), [len(keys) for keys in seen]
         self._shift_numbers = self.tensor(tree.shift_numbers[self.tokens])
         self._masks: dict[int | None, list[Tensor]] = {}  # by sliding window
@@ -52,14 +54,23 @@ class Batch:
     def decoder_inputs(self, embed: Any) -> dict[str, Any]:
         embeds, positions = embed(self.tensor(self.tree.tokens[self.tokens])), self.tree.positions[:, None, self.tokens]
         inputs: dict[str, Any] = {"position_ids": self.tensor(positions[0] if len(positions) == 1 else positions)}
-        images = [(start, image) for start, image in self.tree.images if self.tokens.start <= start < self.tokens.stop]
+        start, stop = self.tokens.start, self.tokens.stop
+        images = [(first, image) for first, image in self.tree.images if first < stop and start < first + len(image)]
         if images:
-            places = self.own(np.concatenate([start + np.arange(len(image)) for start, image in images]))
-            embeds = embeds.index_copy(0, places, torch.cat([image.embeds for _, image in images]).to(embeds))
+            places = self.own(np.concatenate([first + np.arange(len(image)) for first, image in images]))
+            cut_off = max(0, start - images[0][0])  # the first and last images may lie partly in other batches
+            inside = slice(cut_off, cut_off + len(places))
+            embeds = embeds.index_copy(0, places, torch.cat([image.embeds for _, image in images])[inside].to(embeds))
             if deepstack := [image.deepstack for _, image in images if image.deepstack is not None]:
-                is_image = embeds.new_zeros(1, len(embeds), dtype=torch.bool).index_fill_(1, places, True)
-                inputs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": torch.cat(deepstack).unbind(1)}
+                inputs["visual_pos_masks"] = embeds.new_zeros(1, len(embeds), dtype=torch.bool).index_fill_(
+                    1, places, True
+                )
+                inputs["deepstack_visual_embeds"] = torch.cat(deepstack)[inside].unbind(1)
         return inputs | {"inputs_embeds": embeds[None]}
+
+    def _mask(self, block: range, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        visible = self.tree.visible(block, window)
+        return additive(self.tensor(np.pad(visible, ((0, 0), (0, keys - visible.shape[1])))), dtype)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         key, value = key[0], value[0]
@@ -70,8 +81,8 @@ class Batch:
         _, heads, tokens, width = query.shape
         group = heads // len(key)
         if window not in self._masks:
-            visible = (self.tensor(self.tree.visible(block, window)) for block in self.blocks)
-            self._masks[window] = [additive(one, query.dtype).repeat_interleave(group, 0) for one in visible]
+            masks = (self._mask(*one, window, query.dtype) for one in zip(self.blocks, self._seen_sizes, strict=True))
+            self._masks[window] = [mask.repeat_interleave(group, 0) for mask in masks]
 
         # The query heads that share keys become consecutive tokens of one head.
         queries = query[0].unflatten(0, (-1, group)).transpose(1, 2).reshape(len(key), tokens * group, width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ict.engine.attention import ShiftTable, additive
 from ict.engine.batch import KeysValues
+from ict.models import cpu
 
 
 class KVCache:
@@ -23,7 +25,8 @@ class KVCache:
             for store, tensor in zip((self.keys, self.values), pair, strict=True):
                 heads, length, width = tensor.shape
                 if layer not in store:
-                    store[layer] = tensor.new_zeros(self.rows, heads, self.capacity, width)
+                    dtype = torch.float32 if cpu.prefers_plain_attention(tensor) else tensor.dtype  # faster there
+                    store[layer] = tensor.new_zeros(self.rows, heads, self.capacity, width, dtype=dtype)
                 store[layer][row, :, :length] = tensor
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], tokens: slice) -> None:
@@ -43,25 +46,29 @@ class StepLayout:
     shift_numbers: Tensor  # [rows]
     observed: int | None = None  # the layer whose attention weights are kept in `weights`
     weights: Tensor | None = None  # [rows, heads, slots]
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding window
-
-    def __post_init__(self) -> None:
-        self._rows = torch.arange(self.lengths.shape[0], device=self.lengths.device)
+    _views: dict[Any, Any] = field(default_factory=dict)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        rows, heads, _, width = query.shape
-        if window not in self._masks:
-            distance = self.lengths[:, None, None, None] - self.slots
-            visible = (distance >= 0) & (distance < window) if window else distance >= 0
-            self._masks[window] = additive(visible, query.dtype)
-        mask, span = self._masks[window].to(query.device), self.slots.shape[0]
-        at = self._rows.to(query.device), slice(None), self.lengths.to(query.device)
-        self.cache.keys[layer][at] = key[:, :, 0]
-        self.cache.values[layer][at] = value[:, :, 0]
-        keys, values = self.cache.keys[layer][:rows, :, :span], self.cache.values[layer][:rows, :, :span]
-
-        queries = query.reshape(rows, key.shape[1], -1, width)  # the heads that share keys, as tokens of one head
+        rows, _, _, width = query.shape
+        keys, values = self.cache.keys[layer], self.cache.values[layer]
+        mask, at = self._view_from(keys, window)
+        keys[at], values[at] = key[:, :, 0].to(keys.dtype), value[:, :, 0].to(keys.dtype)
+        keys, values = keys[:rows, :, : mask.shape[-1]], values[:rows, :, : mask.shape[-1]]
+        queries = query.reshape(rows, key.shape[1], -1, width).to(keys.dtype)  # heads that share keys, as one's tokens
         if layer == self.observed:
             self.weights = (scale * queries.float() @ keys.float().mT + mask).softmax(-1).flatten(1, 2)
-        output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale).reshape(rows, -1)
+        output = (
+            scaled_dot_product_attention(queries, keys, values, mask, scale=scale).reshape(rows, -1).to(query.dtype)
+        )
         return self.shifts.steer(layer, output, self.shift_numbers) if self.shifts else output
+
+    def _view_from(self, keys: Tensor, window: int | None) -> tuple[Tensor, tuple[Tensor, slice, Tensor]]:
+        """The mask, and the index of the new tokens in the cache. Layers of one device and window share them."""
+        kind = str(keys.device), window
+        if kind not in self._views:
+            lengths = self.lengths.to(keys.device)
+            distance = lengths[:, None, None, None] - self.slots.to(keys.device)
+            visible = (distance >= 0) & (distance < window) if window else distance >= 0
+            rows = torch.arange(lengths.shape[0], device=keys.device)
+            self._views[kind] = additive(visible, keys.dtype), (rows, slice(None), lengths)
+        return self._views[kind]

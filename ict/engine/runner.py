@@ -1,7 +1,7 @@
 """The engine: one stock model, driven on packed trees for scoring, capture, gradients and prefill."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Engine:
         self.block_tokens = 128 if on_cpu else 1024  # in one call of attention
         self.max_rows = 64  # answers and branches generated side by side
         self.hooked = False  # whether the caller has hooks on the decoder or the output head
+        self.accepted: set[Any] = set()  # the steerings that were checked against these weights
         self._running = False
 
     @contextmanager
@@ -55,7 +56,8 @@ class Engine:
                 return
             self._check_hooks()
             changes = [using_attention(self.decoder.config, IMPLEMENTATION), (self, "_running", True)]
-            with replaced(changes + evaluating(self.model)), cpu.fast_decoder(self.decoder):
+            tuning = nullcontext() if self.compiler.enabled else cpu.fast_decoder(self.decoder)
+            with replaced(changes + evaluating(self.model)), tuning:
                 yield
 
     def _check_hooks(self) -> None:

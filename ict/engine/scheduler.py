@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 import torch
@@ -12,8 +14,10 @@ from ict.engine.runner import NOT_FINITE, Engine
 from ict.engine.step import FAILED, Policy, Rows, decode_step, round_up
 from ict.engine.tree import Query
 from ict.errors import IctError
+from ict.models import cpu
 
 CPU_CACHE_BYTES = 2 << 30
+STEPS_BEFORE_PACKING = 8  # on a CPU, packed weights speed up steps of several rows, once there are enough of them
 SLOTS = 256  # a compiled step attends over a multiple of this, so that it meets few shapes
 
 
@@ -37,7 +41,7 @@ class _Running:
     draws: np.random.Generator  # its own, so that batching changes no draw
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate(
     engine: Engine,
     requests: Sequence[Request],
@@ -82,18 +86,28 @@ class Scheduler:
         return range(seat * self.width, (seat + 1) * self.width)
 
     def run(self, finished: dict[int, Generation], on_token: Callable[[list[int]], None] | None) -> None:
-        while self.waiting or self.running:
-            self._admit()
-            tokens = self._step()
-            self.rows.advance(np.repeat(tokens, self.width))
-            for seat in reversed(range(len(self.running))):
-                index, answer = self.running[seat]
-                answer.result.tokens.append(tokens[seat])
-                if on_token and index == 0:
-                    on_token(answer.result.tokens)
-                if tokens[seat] in self.engine.format.stop or len(answer.result.tokens) == answer.limit:
-                    finished[index] = answer.result
-                    self._release(seat)
+        engine = self.engine
+        with ExitStack() as tuning:
+            for step in count():
+                if not (self.waiting or self.running):
+                    return
+                if step == STEPS_BEFORE_PACKING and self.seats * self.width > 1 and not engine.compiler.enabled:
+                    tuning.enter_context(cpu.packed_weights(engine.decoder, engine.model.get_output_embeddings()))
+                self._admit()
+                self._record(self._step(), finished, on_token)
+
+    def _record(
+        self, tokens: list[int], finished: dict[int, Generation], on_token: Callable[[list[int]], None] | None
+    ) -> None:
+        self.rows.advance(np.repeat(tokens, self.width))
+        for seat in reversed(range(len(self.running))):
+            index, answer = self.running[seat]
+            answer.result.tokens.append(tokens[seat])
+            if on_token and index == 0:
+                on_token(answer.result.tokens)
+            if tokens[seat] in self.engine.format.stop or len(answer.result.tokens) == answer.limit:
+                finished[index] = answer.result
+                self._release(seat)
 
     def _admit(self) -> None:
         """Prefill as many waiting requests as there are free seats, in one tree."""
@@ -143,4 +157,4 @@ def _rows_that_fit(engine: Engine, capacity: int) -> int:
         return engine.max_rows
     layers, heads, width = engine.geometry
     shared_heads = getattr(engine.decoder.config, "num_key_value_heads", None) or heads
-    return CPU_CACHE_BYTES // (2 * layers * shared_heads * width * capacity * engine.dtype.itemsize)
+    return CPU_CACHE_BYTES // (2 * layers * shared_heads * width * capacity * torch.float32.itemsize)

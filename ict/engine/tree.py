@@ -104,25 +104,21 @@ class Tree:
             ends[node] = ends[next(reversed(node.children.values()))] if node.children else node.start + size
         self.tokens, self.depths, self._starts, self.shift_numbers = (column.repeat(sizes) for column in columns)
         self.subtree_end = np.array([ends[node] for node in nodes]).repeat(sizes)
-        self._nodes = nodes
 
     def ancestors(self, token: int) -> Indices:
         """The tokens before this one in its own sequence."""
         return np.flatnonzero(self.subtree_end[:token] > token)
 
     def blocks(self, size: int) -> Iterator[range]:
-        """The row in pieces of about this size. A piece sees only itself and the ancestors of its first token.
+        """The row in pieces of this size. A piece sees only itself and the ancestors of its first token.
 
-        No image segment is cut, and another photo starts a new piece.
+        Tokens that see one another stay in one piece, which is then longer.
         """
         start = 0
-        for node in self._nodes:
-            taken = node.start - start
-            new_photo = not isinstance(node.segment, int) and self.subtree_end[node.start - 1] == node.start
-            if taken >= size or (new_photo and taken >= size / 4):
-                yield range(start, node.start)
-                start = node.start
-        yield range(start, len(self))
+        while start < len(self):
+            stop = int(self.reach[min(start + size, len(self)) - 1]) + 1
+            yield range(start, stop)
+            start = stop
 
     def visible(self, block: range, window: int | None = None) -> NDArray[np.bool_]:
         """[the block's tokens, its first token's ancestors and then its own tokens]."""

@@ -48,7 +48,7 @@ class _Loaded:
 
 def prefetch[T, R](work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
     """`map`, with threads working this far ahead of the caller."""
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=cpu.use_one_thread) as pool:
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(work, item))
