@@ -2,14 +2,20 @@
 
 from ict.api import ask, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
+from ict.methods.base import Attention, Branch, Chat, Method, Step
 from ict.recipes import run
 from ict.runs.workers import verbose
 from ict.scoring.files import score_chair, score_mme, score_pope
 from ict.steering.artifact import Steering
 
 __all__ = [
+    "Attention",
+    "Branch",
+    "Chat",
     "IctError",
+    "Method",
     "Steering",
+    "Step",
     "ask",
     "download",
     "evaluate",

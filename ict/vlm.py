@@ -23,15 +23,6 @@ class VLM(Checkpoint):
     """What `ict.load` returns. `evaluate`, `fit`, `ask`, `transfer` and `export` take it as their `model`."""
 
     @property
-    def model(self) -> Any:
-        """The stock transformers model."""
-        return self.engine.model
-
-    @property
-    def processor(self) -> Any:
-        return self.engine.format.processor
-
-    @property
     def has_adapter(self) -> bool:
         return bool(getattr(self.model, "peft_config", None))
 
@@ -103,7 +94,7 @@ def answer(
 ) -> list[str]:
     """The text of each chat's answer. `stream` gets a single chat's piece by piece as it comes."""
     chats = [chat.with_system(settings.system) for chat in chats]
-    decoding.method.prepare(chats, checkpoint.device)
+    decoding.method.prepare(checkpoint, chats)
     engine, batches, sent = checkpoint.engine, batches_of(chats, first_token=False), 0
 
     def send(text: str) -> None:

@@ -16,7 +16,7 @@ from ict.decoding.answering import Answerer
 from ict.decoding.plan import Decoding
 from ict.decoding.sampling import Sampler
 from ict.decoding.settings import DecodingSettings
-from ict.engine.step import Step
+from ict.engine.policy import Step
 from ict.methods.base import Method
 from ict.methods.contrast import MISLEADING_ROLE
 from ict.methods.edits import Editor, instruction_for, ready_edits

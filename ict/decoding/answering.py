@@ -1,8 +1,10 @@
 """Answering chats in several ways at once, sharing all that the ways have in common."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import batched
 
@@ -13,10 +15,11 @@ from torch import Tensor
 from ict.data.chats import Chat
 from ict.decoding.plan import Decoding
 from ict.decoding.sampling import Sampler
+from ict.engine.policy import Step
 from ict.engine.runner import Engine, checked
 from ict.engine.scheduler import Request, generate
-from ict.engine.step import Step
 from ict.engine.tree import Query
+from ict.errors import IctError
 from ict.methods.base import Search
 from ict.methods.contrast import entropy, hellinger
 from ict.models.encoder import Prompt
@@ -53,23 +56,42 @@ def shifts_for(engine: Engine, decodings: Sequence[Decoding]) -> list[Shift | No
         if (identity := (key, digest(steering.card.target.model_dump()))) not in engine.accepted:
             check_model(steering, engine.model)
             engine.accepted.add(identity)
-        if steering.shifts().any() or steering.gains() is not None:
+        if steering.shifts().any() or steering.gains() is not None or steering.residual() is not None:
             shifts[key] = as_shift(steering)
     return [shifts.get(key) for key in keys]
 
 
-@dataclass(frozen=True)
+@dataclass
+class Cost:
+    """The time in the decoder, prompts included, and the tokens that came of it."""
+
+    seconds: float = 0.0
+    tokens: int = 0
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+
+
+@dataclass
 class Decoder:
     """A `Decoding` on a loaded model."""
 
     sampler: Sampler
     shift: Shift | None
     seed: int
+    cost: Cost = field(default_factory=Cost)  # of the latest batch
 
     def inputs(self, chat: Chat) -> list[Input]:
         """The chat itself, then each branch."""
         branches = self.sampler.method.branches(chat)
         return [(chat, self.shift), *((branch.chat, self.shift if branch.steered else None) for branch in branches)]
+
+    @property
+    def shares_first_pass(self) -> bool:
+        return not (self.sampler.changes_the_model or isinstance(self.sampler.method, Search))
 
     def seed_for(self, chat: Chat) -> int:
         return seed_of(self.seed, [view.photo.fingerprint for view in chat.views], chat.questions)
@@ -92,13 +114,18 @@ class Answerer:
         self, batches: Sequence[Sequence[Chat]], on_token: Callable[[list[int]], None] | None = None
     ) -> Iterator[list[list[Response]]]:
         """For each batch, [decoding][chat]."""
-        shown = ([one for decoder in self.decoders for one in self._shown(decoder, batch)] for batch in batches)
+        unhooked = [decoder for decoder in self.decoders if not decoder.sampler.method.overrides("hooks")]
+        shown = ([one for decoder in unhooked for one in self._shown(decoder, batch)] for batch in batches)
         for batch, prompts in zip(batches, self.engine.prompts(shown), strict=True):
             firsts = self._first_tokens(batch, prompts) if self.first_token else {}
-            yield [
-                self._complete(decoder, batch, prompts, firsts.get(index), on_token)
-                for index, decoder in enumerate(self.decoders)
-            ]
+            found = []
+            for index, decoder in enumerate(self.decoders):
+                decoder.cost, method, own = Cost(), decoder.sampler.method, prompts
+                with method.hooks(self.engine.model):
+                    if method.overrides("hooks"):  # they may change the photos' features
+                        (own,) = self.engine.prompts([self._shown(decoder, batch)])
+                    found.append(self._complete(decoder, batch, own, firsts.get(index), on_token))
+            yield found
 
     @staticmethod
     def _shown(decoder: Decoder, chats: Sequence[Chat]) -> list[Chat]:
@@ -139,22 +166,26 @@ class Answerer:
         self, decoder: Decoder, chats: Sequence[Chat], prompts: Prompts, on_token: Callable[[list[int]], None] | None
     ) -> list[Response]:
         engine, method = self.engine, decoder.sampler.method
-        requests = [
-            Request([Query(prompts[shown], shift) for shown, shift in decoder.inputs(chat)], decoder.seed_for(chat))
-            for chat in chats
-        ]
-        if isinstance(method, Search):
-            with torch.no_grad(), engine.running():
-                results = [method.search(engine, request.queries[0], self.max_new_tokens) for request in requests]
-        else:
-            results = generate(engine, requests, decoder.sampler, self.max_new_tokens, on_token)
+        requests, first_stops = [], self._verdicts.keys() if self.first_token else ()
+        for chat in chats:
+            queries = [Query(prompts[shown], shift) for shown, shift in decoder.inputs(chat)]
+            requests.append(Request(queries, decoder.seed_for(chat), first_stops))
+        if len({len(request.queries) for request in requests}) > 1:
+            raise IctError("A method must give every chat the same number of branches.")
+        with decoder.cost.timing():
+            if isinstance(method, Search):
+                with torch.inference_mode(), engine.running():
+                    results = [method.search(engine, request.queries[0], self.max_new_tokens) for request in requests]
+            else:
+                results = generate(engine, requests, decoder.sampler, self.max_new_tokens, on_token)
+        decoder.cost.tokens += sum(len(result.tokens) for result in results)
         return [Response(engine.format.decode(result.tokens), result.margin) for result in results]
 
     @torch.no_grad()
     def _first_tokens(self, chats: Sequence[Chat], prompts: Prompts) -> dict[int, list[Response]]:
         """By decoder, from one tree of all their inputs. The text is empty unless the token is a yes or a no."""
         engine = self.engine
-        decoders = {index: one for index, one in enumerate(self.decoders) if not isinstance(one.sampler.method, Search)}
+        decoders = {index: one for index, one in enumerate(self.decoders) if one.shares_first_pass}
         inputs = {index: [decoder.inputs(chat) for chat in chats] for index, decoder in decoders.items()}
         distinct = dict.fromkeys(one for of_decoder in inputs.values() for of_chat in of_decoder for one in of_chat)
         if not distinct:
@@ -172,12 +203,17 @@ class Answerer:
             for index, decoder in decoders.items():
                 columns = zip(*inputs[index][block], strict=True)
                 logits = torch.stack([logits_at(tuple(places[one] for one in column)) for column in columns], 1)
-                found[index] += self._choose_first(decoder, chats[block], logits)
+                found[index] += self._choose_first(decoder, chats[block], prompts, logits)
         return found
 
-    def _choose_first(self, decoder: Decoder, chats: Sequence[Chat], logits: Tensor) -> list[Response]:
+    def _choose_first(
+        self, decoder: Decoder, chats: Sequence[Chat], prompts: Prompts, logits: Tensor
+    ) -> list[Response]:
         draws = [np.random.default_rng(decoder.seed_for(chat)).random(dtype=np.float32) for chat in chats]
         step = Step(logits[:, 0], logits[:, 1:], logits.new_zeros(len(chats), dtype=torch.long))
+        if not decoder.sampler.compilable:
+            ids = (self.engine.input_ids(Query(prompts[chat])) for chat in chats)
+            step.input_ids = [torch.tensor(one, device=logits.device) for one in ids]
         tokens, scores = decoder.sampler.choose(step, logits.new_tensor(draws))
         figures = self._branch_figures(logits) if logits.shape[1] == 2 else [None] * len(chats)
         return [

@@ -5,7 +5,7 @@ from typing import Any
 
 from ict.decoding.settings import DecodingSettings
 from ict.errors import IctError
-from ict.methods.base import Method
+from ict.methods.base import Plain
 from ict.runs.files import digest
 from ict.scoring.results import GREEDY
 from ict.settings import ModelSettings
@@ -38,7 +38,7 @@ class Decoding:
         self.settings = settings.only(DecodingSettings, **implied)
         self.source = None if settings.steering is None else load_steering(settings.steering)  # the whole file
         configs = self.settings.method_configs()
-        self.method = configs[0].build(seed) if configs else Method()
+        self.method = configs[0].build(seed) if configs else settings.method or Plain()
 
     @cached_property
     def steering(self) -> Steering | None:
@@ -64,6 +64,8 @@ class Decoding:
     @property
     def name(self) -> str:
         settings, parts = self.given, [config.label() for config in self.given.method_configs()]
+        for own in (settings.method, settings.logits_processor):
+            parts += [] if own is None else [getattr(own, "__name__", type(own).__name__)]
         if settings.cutoff and not parts:
             parts.append(f"cut-off {settings.cutoff}")
         if settings.sample:

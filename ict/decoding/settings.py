@@ -1,12 +1,30 @@
 """The options that say how to answer."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, PlainSerializer, model_validator
 
+from ict.decoding.own_code import code_digest, imported
 from ict.methods import MethodConfigs
-from ict.methods.base import MethodConfig, Search
+from ict.methods.base import Method, MethodConfig, Search
 from ict.settings import MAX_PROMPT_CHARACTERS, ModelSettings, NameOrObject, Part, PromptSettings, Settings, option
+
+AS_CODE = PlainSerializer(lambda code: None if code is None else code_digest(code), when_used="json")
+
+
+def _own_method(value: Any) -> Method | None:
+    method = imported(value)
+    method = method() if isinstance(method, type) and issubclass(method, Method) else method
+    if not isinstance(method, Method | None):
+        raise ValueError("must be an ict.Method; pass a function as logits_processor")
+    return method
+
+
+def _processor(value: Any) -> Any:
+    processor = imported(value)
+    if not (processor is None or callable(processor)):
+        raise ValueError("must be a function of (input_ids, scores)")
+    return processor
 
 
 class SteeringSettings(Settings):
@@ -27,11 +45,23 @@ class SteeringSettings(Settings):
 class DecodingSettings(MethodConfigs, SteeringSettings):
     """One way of answering: which steering, which method, and how tokens are chosen."""
 
+    method: Annotated[Any, BeforeValidator(_own_method), AS_CODE] = option(
+        None, "Your own method: an `ict.Method`, or its name as module:object."
+    )
+    logits_processor: Annotated[Any, BeforeValidator(_processor), AS_CODE] = option(
+        None, "A function f(input_ids, scores), as transformers takes it, or its name as module:object."
+    )
     cutoff: float | None = option(None, "Plausibility cut-off. Default: 0.1 for one branch, 0.2 for more.", ge=0, le=1)
     sample: bool = option(False, "Sample instead of decoding greedily.")
     temperature: float = option(1.0, "Sampling temperature.", gt=0)
     top_k: int | None = option(None, "Sample among the K likeliest tokens.", ge=1)
     top_p: float | None = option(None, "Sample within this much probability.", gt=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_method(cls, values: Any) -> Any:
+        """Where a row's options are expected, a method or its name stands for {"method": ...}."""
+        return {"method": values} if isinstance(values, Method | str | type) else values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -40,8 +70,11 @@ class DecodingSettings(MethodConfigs, SteeringSettings):
         chosen = self.method_configs()
         if len(chosen) > 1:
             raise ValueError(f"{chosen[0].label()} cannot be combined with {chosen[1].label()}")
-        if chosen and (self.sample or self.cutoff) and isinstance(chosen[0].build(0), Search):
-            raise ValueError(f"{chosen[0].label()} cannot be combined with cutoff or sample")
+        if chosen and self.method is not None:
+            raise ValueError(f"{chosen[0].label()} cannot be combined with a method of your own")
+        chooses_tokens = self.sample or self.cutoff or self.logits_processor is not None
+        if chooses_tokens and isinstance(chosen[0].build(0) if chosen else self.method, Search):
+            raise ValueError("a search such as OPERA cannot be combined with cutoff, sample or a logits processor")
         return self
 
     def method_configs(self) -> list[MethodConfig]:

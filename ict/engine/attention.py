@@ -20,6 +20,9 @@ IMPLEMENTATION = "ict"  # no mask function has this name, so transformers builds
 
 
 class Layout(Protocol):
+    shifts: "ShiftTable | None"
+    shift_numbers: Tensor  # for each token
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """From [rows, heads, tokens, width] to the input of `o_proj`, as [rows × tokens, heads × width]."""
 
@@ -54,6 +57,7 @@ class ShiftTable:
 
     adds: Tensor  # [layers, shifts, heads × width]
     gains: Tensor | None
+    residuals: Tensor | None  # [layers, shifts, hidden]
 
     @classmethod
     def of(cls, shifts: Sequence[Shift | None], device: torch.device, dtype: torch.dtype) -> "ShiftTable | None":
@@ -65,7 +69,13 @@ class ShiftTable:
             return torch.stack([tensor.to(device, dtype) for tensor in filled], 1)
 
         adds = stacked([shift.add if shift else None for shift in shifts])
-        return None if adds is None else cls(adds, stacked([shift.gain if shift else None for shift in shifts]))
+        gains = stacked([shift.gain if shift else None for shift in shifts])
+        residuals = stacked([shift.residual if shift else None for shift in shifts])
+        return None if adds is None else cls(adds, gains, residuals)
+
+    def add_residual(self, layer: int, hidden: Tensor, numbers: Tensor) -> Tensor:
+        assert self.residuals is not None
+        return hidden + self.residuals[layer].index_select(0, numbers).to(hidden.device).view_as(hidden)
 
     def steer(self, layer: int, heads: Tensor, numbers: Tensor) -> Tensor:
         """`heads` is [tokens, heads × width], and `numbers` gives each token's shift."""

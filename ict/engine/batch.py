@@ -25,7 +25,7 @@ class Batch:
         seen = [np.concatenate([tree.ancestors(block.start), block]) for block in blocks]
         seen = [np.pad(keys, (0, -len(keys) % KEYS), "edge") for keys in seen]
         self._seen, self._seen_sizes = self._places(np.concatenate(seen)), [len(keys) for keys in seen]
-        self._shift_numbers = self.tensor(tree.shift_numbers[self.tokens])
+        self.shift_numbers = self.tensor(tree.shift_numbers[self.tokens])
         self._masks: dict[int | None, list[Tensor]] = {}  # by sliding window
         self.past: KeysValues = {}  # of the ancestors
         self.kept: KeysValues | None = None  # set to {} to keep those of the ancestors and of this batch
@@ -100,4 +100,4 @@ class Batch:
         )
         if self.recorded is not None:
             self.head_outputs.append(heads_output.to(self.device)[self.recorded])
-        return self.shifts.steer(layer, heads_output, self._shift_numbers) if self.shifts else heads_output
+        return self.shifts.steer(layer, heads_output, self.shift_numbers) if self.shifts else heads_output

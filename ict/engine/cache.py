@@ -1,6 +1,6 @@
 """Keys and values of answers in progress: preallocated, with a length for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ict.engine.attention import ShiftTable, additive
 from ict.engine.batch import KeysValues
 from ict.models import cpu
+
+ScoreEdit = Callable[[int, Tensor], Tensor]  # (layer, attention scores of [rows, heads, slots]) -> other scores
 
 
 class KVCache:
@@ -44,6 +46,7 @@ class StepLayout:
     slots: Tensor  # 0, 1, 2, ..., at least as far as the longest row's new token
     shifts: ShiftTable | None
     shift_numbers: Tensor  # [rows]
+    edit: ScoreEdit | None = None
     observed: int | None = None  # the layer whose attention weights are kept in `weights`
     weights: Tensor | None = None  # [rows, heads, slots]
     _views: dict[Any, Any] = field(default_factory=dict)
@@ -55,11 +58,13 @@ class StepLayout:
         keys[at], values[at] = key[:, :, 0].to(keys.dtype), value[:, :, 0].to(keys.dtype)
         keys, values = keys[:rows, :, : mask.shape[-1]], values[:rows, :, : mask.shape[-1]]
         queries = query.reshape(rows, key.shape[1], -1, width).to(keys.dtype)  # heads that share keys, as one's tokens
-        if layer == self.observed:
-            self.weights = (scale * queries.float() @ keys.float().mT + mask).softmax(-1).flatten(1, 2)
-        output = (
-            scaled_dot_product_attention(queries, keys, values, mask, scale=scale).reshape(rows, -1).to(query.dtype)
-        )
+        if self.edit or layer == self.observed:
+            scores = (scale * queries.float() @ keys.float().mT).flatten(1, 2)
+            self.weights = ((self.edit(layer, scores) if self.edit else scores) + mask[:, 0]).softmax(-1)
+            output = self.weights.view(*queries.shape[:3], -1).to(values.dtype) @ values
+        else:
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        output = output.reshape(rows, -1).to(query.dtype)
         return self.shifts.steer(layer, output, self.shift_numbers) if self.shifts else output
 
     def _view_from(self, keys: Tensor, window: int | None) -> tuple[Tensor, tuple[Tensor, slice, Tensor]]:

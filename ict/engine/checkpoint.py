@@ -83,6 +83,26 @@ class Checkpoint:
         self._as_named = self._state(engine)
         return engine
 
+    @property
+    def model(self) -> Any:
+        """The stock transformers model."""
+        return self.engine.model
+
+    @property
+    def processor(self) -> Any:
+        return self.engine.format.processor
+
+    def inputs(self, photo: Photo, question: str, answer: str | None = None) -> dict[str, Any]:
+        """The stock model's inputs for a question about a photo, and for the start of its answer if one is given."""
+        turns = (("user", (None, question)), *([("assistant", (answer,))] if answer else []))
+        prompts = self.engine.format
+        text, options = prompts.text(turns), self.engine.encoder.options
+        start = prompts.lacks_start(text)
+        inputs = self.processor(
+            images=[photo.open()], text=[text], add_special_tokens=start, return_tensors="pt", **options
+        )
+        return dict(inputs.to(self.device, dtype=self.dtype))
+
     def _engine(self, model: Any, processor: Any) -> Engine:
         tiles = self.settings.tiles is not False
         engine = Engine(model, processor, tiles, self.settings.compile)

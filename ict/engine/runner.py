@@ -1,7 +1,8 @@
 """The engine: one stock model, driven on packed trees for scoring, capture, gradients and prefill."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from ict.errors import IctError
 from ict.models import cpu
 from ict.models.encoder import Encoder, Prompt
 from ict.models.families import FAMILIES, Family
-from ict.models.heads import decoder_of, geometry, is_steered
+from ict.models.heads import after_layers, decoder_of, geometry, is_steered
 from ict.models.prompts import PromptFormat
 from ict.models.state import evaluating, has_hooks, replaced, using_attention
 
+CERTAIN = 1e4  # as a margin
 NOT_FINITE = (
     "The model's activations are not finite. Use --dtype bfloat16 or float32, lower the steering's strength, "
     "or check the weights."
@@ -91,14 +93,20 @@ class Engine:
 
     def decode(self, layout: Layout, **inputs: Any) -> Tensor:
         """The stock decoder's last hidden states, with its attention laid out by the engine."""
-        return self.decoder(**inputs, use_cache=False, ict_layout=layout).last_hidden_state.to(self.device)
+        shifts = layout.shifts
+        hooks: AbstractContextManager[None] = nullcontext()
+        if shifts and shifts.residuals is not None:
+            hooks = after_layers(self.decoder, partial(shifts.add_residual, numbers=layout.shift_numbers))
+        with hooks:
+            return self.decoder(**inputs, use_cache=False, ict_layout=layout).last_hidden_state.to(self.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.get_output_embeddings()(hidden).float().to(self.device)
 
     def margin(self, logits: Tensor) -> Tensor:
-        """The log-odds of yes against no, summed over their spellings."""
-        return logits[..., self.format.yes].logsumexp(-1) - logits[..., self.format.no].logsumexp(-1)
+        """The log-odds of yes against no, summed over their spellings. It stays finite if a method forbids one."""
+        odds = logits[..., self.format.yes].logsumexp(-1) - logits[..., self.format.no].logsumexp(-1)
+        return odds.nan_to_num(0, CERTAIN, -CERTAIN)
 
     def margin_of(self, hidden: Tensor) -> Tensor:
         """The margin from hidden states, computing the logits of yes and no alone where the head allows."""

@@ -1,7 +1,7 @@
 """Continuous batching: a finished answer frees its rows for the next, and each stops at its own limit."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import count
@@ -9,9 +9,10 @@ from itertools import count
 import numpy as np
 import torch
 
-from ict.engine.cache import KVCache
+from ict.engine.cache import KVCache, ScoreEdit
+from ict.engine.policy import Attention, Policy
 from ict.engine.runner import NOT_FINITE, Engine
-from ict.engine.step import FAILED, Policy, Rows, decode_step, round_up
+from ict.engine.step import FAILED, Rows, decode_step, round_up
 from ict.engine.tree import Query
 from ict.errors import IctError
 from ict.models import cpu
@@ -25,6 +26,7 @@ SLOTS = 256  # a compiled step attends over a multiple of this, so that it meets
 class Request:
     queries: Sequence[Query]  # the answer's own, then one for each branch of the method
     seed: int = 0
+    first_stops: Collection[int] = ()  # tokens that end the answer if they come first
 
 
 @dataclass
@@ -70,7 +72,6 @@ class Scheduler:
         self.waiting = deque(requests.items())
         self.running: list[tuple[int, _Running]] = []
         self.width = len(self.waiting[0][1].queries)  # rows for each answer
-        self.compilable = policy.compilable and not engine.hooked  # a graph would not see a later change of hooks
         capacity = max(query.length + self._limit(one) for one in requests.values() for query in one.queries)
         self.seats = min(len(requests), max(1, min(engine.max_rows, _rows_that_fit(engine, capacity)) // self.width))
         cache = engine.compiler.cache
@@ -78,6 +79,8 @@ class Scheduler:
             engine.compiler.cache = None
             cache = KVCache(self.seats * self.width, round_up(capacity, SLOTS if engine.compiler.enabled else 1))
         self.rows = Rows(engine, cache, [query for request in requests.values() for query in request.queries])
+        uses_hooks = engine.hooked or (self.rows.shifts and self.rows.shifts.residuals is not None)
+        self.compilable = policy.compilable and not uses_hooks  # a graph would not see a change of hooks
 
     def _limit(self, request: Request) -> int:
         return min(self.engine.room(query, self.max_new_tokens) for query in request.queries)
@@ -105,7 +108,8 @@ class Scheduler:
             answer.result.tokens.append(tokens[seat])
             if on_token and index == 0:
                 on_token(answer.result.tokens)
-            if tokens[seat] in self.engine.format.stop or len(answer.result.tokens) == answer.limit:
+            is_settled = answer.result.tokens[0] in answer.request.first_stops
+            if is_settled or tokens[seat] in self.engine.format.stop or len(answer.result.tokens) == answer.limit:
                 finished[index] = answer.result
                 self._release(seat)
 
@@ -141,7 +145,7 @@ class Scheduler:
         else:
             so_far = (engine.input_ids(answer.request.queries[0]) + answer.result.tokens for answer in answers)
             histories = [torch.tensor(tokens, device=engine.device) for tokens in so_far]
-            chosen, scores = decode_step(self.rows.cache, *arguments, histories)
+            chosen, scores = decode_step(self.rows.cache, *arguments, histories, self._score_edit(len(slots)))
         tokens = chosen[: len(answers)].tolist()  # the step's one wait for the device
         if FAILED in tokens:
             raise IctError(NOT_FINITE)
@@ -149,6 +153,17 @@ class Scheduler:
             for seat, margin in zip(new, engine.margin(scores[new]).tolist(), strict=True):
                 answers[seat].result.margin = margin
         return tokens
+
+    def _score_edit(self, slots: int) -> ScoreEdit | None:
+        engine, attention = self.engine, self.policy.attention
+        if attention is None:
+            return None
+        queries = [query for _, answer in self.running for query in answer.request.queries]
+        is_image = np.zeros((len(queries), 1, slots), bool)
+        for row, query in zip(is_image, queries, strict=True):
+            row[0, : query.length] = np.equal(engine.input_ids(query), engine.model.config.image_token_id)
+        marks, layers = torch.from_numpy(is_image).to(engine.device), engine.geometry[0]
+        return lambda layer, scores: attention(Attention(layer, layers, scores, marks.to(scores.device)))
 
 
 def _rows_that_fit(engine: Engine, capacity: int) -> int:

@@ -1,40 +1,18 @@
 """Rows that are being answered, and the step that gives each one more token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ict.engine.attention import ShiftTable
-from ict.engine.cache import KVCache, StepLayout
+from ict.engine.cache import KVCache, ScoreEdit, StepLayout
+from ict.engine.policy import Policy, Step
 from ict.engine.runner import Engine, checked
 from ict.engine.tree import Query
 
 FAILED = -1  # in the place of a token, where the logits are not finite
-
-
-@dataclass
-class Step:
-    """What a method sees when the next token of several answers is chosen."""
-
-    logits: Tensor  # [answers, vocabulary]
-    branch_logits: Tensor  # [answers, branches, vocabulary]
-    position: Tensor  # [answers]: how many tokens each has generated
-    input_ids: Sequence[Tensor] = ()  # each answer's prompt and tokens so far, unless the step may be compiled
-
-
-class Policy(Protocol):
-    """How tokens are chosen."""
-
-    @property
-    def compilable(self) -> bool:
-        """Whether `choose` is made of tensor operations alone, and needs no `input_ids`."""
-
-    def choose(self, step: Step, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Each answer's token, and the scores that it was chosen from. `draws` has a uniform number for each."""
 
 
 class Rows:
@@ -113,13 +91,14 @@ def decode_step(
     generated: Tensor,
     draws: Tensor,
     input_ids: Sequence[Tensor] = (),
+    edit: ScoreEdit | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each answer's next token and its scores. An answer has consecutive rows: its own, then its branches.
 
     Steering, contrast and sampling are all inside, and nothing here waits for the device, so it compiles as one graph.
     """
     tokens, lengths, positions, shift_numbers = state.unbind()
-    logits = feed(engine, StepLayout(cache, lengths, slots, shifts, shift_numbers), tokens, positions)
+    logits = feed(engine, StepLayout(cache, lengths, slots, shifts, shift_numbers, edit), tokens, positions)
     logits = logits.view(generated.shape[0], -1, logits.shape[-1])
     chosen, scores = policy.choose(Step(logits[:, 0], logits[:, 1:], generated, input_ids), draws)
     return torch.where(logits.amax((1, 2)).isfinite(), chosen, FAILED), scores

@@ -43,7 +43,7 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
 
     with locked(settings.out):
         checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steerings[0] if steerings else None))
-        made = [row.method.prepare(chats, checkpoint.device) for row in table.rows.values()]
+        made = [row.method.prepare(checkpoint, chats) for row in table.rows.values()]
         answering = checkpoint.identity | {"methods": methods, "length": [max_new_tokens, first_token]}
         answering |= {"edits": digest(made), "system": settings.system}
         questions = [{key: value for key, value in item.to_json().items() if key != "path"} for item in items]

@@ -13,18 +13,15 @@ from pydantic import model_validator
 from ict.data.chats import Chat
 from ict.data.photos import Photo
 from ict.data.views import View
-from ict.methods.base import Branch, Method, MethodConfig
+from ict.methods.base import Branch, Method, MethodConfig, Step
 from ict.settings import Name, Several, option
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
-
-    from ict.engine.step import Step
+    from torch import Tensor
 
 Distortion = Literal["noise", "no-image", "downsample", "edit", "instruction"]
 Fusion = Literal["naive", "entropy", "pdd", "confidence", "unconfidence"]
 MISLEADING_ROLE = "You are a confused object detector. "  # ICD's disturbance
-# An option that would be ignored is refused. These need a certain branch, and the others any.
 NEEDS = {"noise_steps": "noise", "downsample": "downsample", "m3id": "no-image", "editor": "edit", "edits": "edit"}
 
 
@@ -43,10 +40,9 @@ class ContrastConfig(MethodConfig):
     def _has_its_branches(self) -> Self:
         if len(set(self.contrast)) < len(self.contrast):
             raise ValueError("a contrast branch is named twice")
-        for name, field in ContrastConfig.model_fields.items():
-            has_branch = NEEDS[name] in self.contrast if name in NEEDS else self.contrast
-            if getattr(self, name) != field.default and not has_branch:
-                raise ValueError(f"{name} needs {f'the {NEEDS[name]}' if name in NEEDS else 'a contrast'} branch")
+        for name, branch in NEEDS.items():
+            if getattr(self, name) != ContrastConfig.model_fields[name].default and branch not in self.contrast:
+                raise ValueError(f"{name} needs the {branch} branch")
         return self
 
     @property
@@ -89,6 +85,8 @@ def fusion_weights(fusion: Fusion, clean: Tensor, branches: Tensor) -> Tensor:
 
 
 class Contrast(Method):
+    compilable = True
+
     def __init__(self, config: ContrastConfig, seed: int) -> None:
         self.config, self.seed = config, seed
         self.fusion, self.weight = config.fusion_used, config.weight
@@ -97,7 +95,7 @@ class Contrast(Method):
             self.cutoff = 0.1 if len(config.contrast) == 1 else 0.2
         self._edits: dict[tuple[Photo, str], Photo] = {}  # by the photo and the chat's first question
 
-    def prepare(self, chats: Sequence[Chat], device: device) -> list[str]:
+    def prepare(self, vlm: Any, chats: Sequence[Chat]) -> list[str]:
         if "edit" not in self.config.contrast:
             return []
         from ict.methods import edits
@@ -107,7 +105,7 @@ class Contrast(Method):
         if self.config.edits:
             found = edits.ready_edits(wanted.values(), self.config.edits)
         else:
-            found = edits.made_edits(wanted.values(), str(self.config.editor), device, self.seed)
+            found = edits.made_edits(wanted.values(), str(self.config.editor), vlm.device, self.seed)
         self._edits = {key: found[one] for key, one in wanted.items()}
         return [photo.digest for photo in self._edits.values()]
 

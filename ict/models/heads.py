@@ -63,6 +63,15 @@ def at_heads(sites: Sequence[Any], edit: Edit) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def after_layers(decoder: Any, edit: Steer) -> Iterator[None]:
+    """Replace each layer's output, the residual stream, by `edit`'s while the block runs."""
+    with ExitStack() as stack:
+        for index, layer in enumerate(decoder.layers):
+            stack.enter_context(layer.register_forward_hook(lambda _, args, output, index=index: edit(index, output)))
+        yield
+
+
 @dataclass(frozen=True, eq=False)
 class Shift:
     """heads * (1 + gain) + add: Eq. 8 of ICT when there is no gain."""
@@ -70,6 +79,7 @@ class Shift:
     add: Tensor  # [layers, heads * width]
     gain: Tensor | None = None  # the same shape
     answer_only: bool = False  # from the last prompt token onward, instead of at every position
+    residual: Tensor | None = None  # [layers, hidden], added to each layer's output
 
     def edit(self, where: Callable[[Tensor], Tensor | None] = lambda heads: None) -> Steer:
         """`where` gives 0 or 1 for each [row, token, 1], or None to shift them all."""

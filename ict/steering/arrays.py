@@ -9,7 +9,7 @@ from ict.errors import IctError
 from ict.steering.storage import Array
 
 
-def checked(values: Any, what: str, shape: tuple[int, int, int]) -> Array:
+def checked(values: Any, what: str, shape: tuple[int, ...]) -> Array:
     """A float32 copy of a NumPy array or a torch tensor, which must be finite and of that shape."""
     if hasattr(values, "detach"):
         values = values.detach().float().cpu().numpy()
@@ -19,7 +19,8 @@ def checked(values: Any, what: str, shape: tuple[int, int, int]) -> Array:
     except (TypeError, ValueError) as error:
         raise IctError(f"The {what} are not an array of numbers: {error}") from error
     if array.shape != shape:
-        raise IctError(f"The {what} have the shape {array.shape}, but this model needs {shape} (layers, heads, width).")
+        axes = "heads, width" if len(shape) == 3 else "hidden"
+        raise IctError(f"The {what} have the shape {array.shape}, but this model needs {shape} (layers, {axes}).")
     if not np.isfinite(array).all():
         raise IctError(f"The {what} are not finite in float32.")
     return array
@@ -43,6 +44,8 @@ def randomised(arrays: Mapping[str, Array], control: str, seed: int) -> dict[str
     rng = np.random.default_rng(seed)
     order = np.argsort(rng.random(arrays["final.shift"].shape[:2]))[..., None]
     if control == "random-heads":
+        if "final.residual" in arrays:
+            raise IctError("A steering of the residual stream has no heads to draw. Use random-directions.")
         return {name: np.take_along_axis(array, order, 1) for name, array in arrays.items()}
     drawn = {}
     for name, array in arrays.items():

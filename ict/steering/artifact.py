@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ict.steering.card import Card, Positions, Target
 from ict.steering.finding import find_steering
 from ict.steering.storage import Array, checksum_of, read_steering, steering_bytes, write_steering
 
+Site = Literal["heads", "residual"]
 LEVELS = ("image", "object")
 
 
@@ -41,7 +42,13 @@ class Steering:
 
     @classmethod
     def from_arrays(
-        cls, model: Any, shifts: Any, gains: Any = None, name: str = "mine", positions: Positions = "all"
+        cls,
+        model: Any,
+        shifts: Any,
+        gains: Any = None,
+        name: str = "mine",
+        positions: Positions = "all",
+        site: Site = "heads",
     ) -> "Steering":
         """Make a steering that turns each head's output into `output * (1 + gain) + shift`.
 
@@ -51,6 +58,7 @@ class Steering:
             gains: The same, or None.
             name: What tables call it.
             positions: "all", or "answer" to act from the last prompt token onward.
+            site: "heads", or "residual" to add shifts of [layers, hidden] to each decoder layer's output.
 
         Example:
             Steering.from_arrays(model, shifts).save("mine.safetensors")
@@ -58,7 +66,14 @@ class Steering:
         if positions not in get_args(Positions):
             raise IctError(f'positions must be "all" or "answer", not {positions!r}.')
         target = Target.of(model)
-        arrays = {"final.shift": checked(shifts, "shifts", target.geometry)}
+        if site == "heads":
+            arrays = {"final.shift": checked(shifts, "shifts", target.geometry)}
+        elif site == "residual" and gains is None:
+            hidden = (model if hasattr(model, "config") else model.model).config.get_text_config().hidden_size
+            residual = checked(shifts, "shifts", (target.geometry[0], hidden))
+            arrays = {"final.shift": np.zeros(target.geometry, np.float32), "final.residual": residual}
+        else:
+            raise IctError('site must be "heads", or "residual" without gains.')
         if gains is not None:
             arrays["final.gain"] = checked(gains, "gains", target.geometry)
         return cls(Card(target=target, method="custom", name=name, positions=positions), arrays)
@@ -109,6 +124,10 @@ class Steering:
     def gains(self) -> Array | None:
         """Each head's output is multiplied by 1 + gain before the shift: the same shape, or None."""
         return self.arrays.get("final.gain")
+
+    def residual(self) -> Array | None:
+        """What `apply` adds to each decoder layer's output: [layers, hidden], or None."""
+        return self.arrays.get("final.residual")
 
     @property
     def checksum(self) -> str:
@@ -206,5 +225,5 @@ class Steering:
         return Steering(card, randomised(self._applied(), name, seed))
 
     def _applied(self) -> dict[str, Array]:
-        gains = self.gains()
-        return {"final.shift": self.shifts()} | ({} if gains is None else {"final.gain": gains})
+        optional = {name: self.arrays[name] for name in ("final.gain", "final.residual") if name in self.arrays}
+        return {"final.shift": self.shifts()} | optional

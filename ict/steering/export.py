@@ -96,6 +96,11 @@ def export(
             "This steering acts at answer positions only, while a bias acts at every position, so it cannot be "
             "folded exactly. Export a refined steering, or fit with --positions all."
         )
+    if steering.residual() is not None:
+        raise IctError(
+            "This steering acts on the residual stream, which has no weight to fold it into, so it cannot be exported. "
+            "Use `steering.apply`, or steer the attention heads instead."
+        )
     destination, name = Path(out).resolve(), str(model or steering.card.target.model)
     check_destination(destination, replace)
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ict.errors import IctError
-from ict.models.heads import STEERED, Shift, at_heads, decoder_of, head_sites, is_steered, unwrapped
+from ict.models.heads import STEERED, Shift, after_layers, at_heads, decoder_of, head_sites, is_steered, unwrapped
 from ict.models.signature import describe
 from ict.steering.card import Card
 from ict.steering.positions import AnswerPositions, around_decoder
@@ -23,12 +23,14 @@ class Applicable(Protocol):
     def card(self) -> Card: ...
     def shifts(self) -> Array: ...
     def gains(self) -> Array | None: ...
+    def residual(self) -> Array | None: ...
 
 
 def as_shift(steering: Applicable) -> Shift:
-    gains = steering.gains()
-    gain = None if gains is None else torch.tensor(gains).flatten(1)
-    return Shift(torch.tensor(steering.shifts()).flatten(1), gain, steering.card.positions == "answer")
+    gain, residual = (
+        None if one is None else torch.tensor(one).flatten(1) for one in (steering.gains(), steering.residual())
+    )
+    return Shift(torch.tensor(steering.shifts()).flatten(1), gain, steering.card.positions == "answer", residual)
 
 
 def as_arrays(shift: Shift, shape: tuple[int, int, int]) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def check_model(steering: Applicable, model: Any) -> None:
     """Raise unless this is the steering's model, in a dtype that can hold the steering's values."""
     found, shift = describe(model), as_shift(steering)
     steering.card.target.check(found)
-    for values in (shift.add, shift.gain):
+    for values in (shift.add, shift.gain, shift.residual):
         check_finite(values, getattr(torch, found.dtype))
 
 
@@ -107,8 +109,11 @@ def applied(steering: Applicable, model: Any) -> Iterator[None]:
         STEERED.add(layers)
         stack.callback(STEERED.discard, layers)
         stack.enter_context(_uncompiled)
-        steer = shift.edit(AnswerPositions(model, stack)) if shift.answer_only else shift.edit()
+        where = [AnswerPositions(model, stack)] if shift.answer_only else []
+        steer = shift.edit(*where)
         stack.enter_context(at_heads(head_sites(model), edit))
+        if shift.residual is not None:
+            stack.enter_context(after_layers(decoder_of(model), Shift(shift.residual).edit(*where)))
         modules = around_decoder(model)
         for module in modules:
             stack.enter_context(module.register_forward_hook(check_reached))

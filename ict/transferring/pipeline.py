@@ -122,7 +122,8 @@ class Transfer:
 
     def _copied(self) -> Steering:
         source, target = self.steering.card.target.geometry, self.target.engine.geometry
-        if source != target:
+        residual, hidden = self.steering.residual(), self.target.engine.decoder.config.hidden_size
+        if source != target or (residual is not None and residual.shape[1] != hidden):
             raise IctError(
                 f"The geometries differ ({source} and {target}), so the shifts cannot be copied. "
                 "Give unlabelled photos to learn on, with --images."
@@ -162,7 +163,9 @@ class Transfer:
         ask_target = partial(object_margins, engine, wording=wording, first=steered)
         before = gap(steered, ask_target(None, trial, folder=stage_of("trial")))
         after = gap(steered, ask_target(mapped, trial, folder=stage_of("mapped")))
-        if after <= config.faithful * before or not mapped.add.any():  # a steering that does nothing cannot teach
+        if after <= config.faithful * before or not (
+            mapped.add.any() or shift.residual is not None
+        ):  # then it does nothing
             return Learned(mapped, {"mapped on photos": len(mapped_on)})
 
         agreed = consensus(steered, ask_target(None, photos, folder=stage_of("target")))
