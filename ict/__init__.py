@@ -1,16 +1,20 @@
 """Make vision-language models hallucinate less, and find out whether it worked."""
 
-from ict.api import ask, download, evaluate, export, fit, load, questions, transfer, write_report
+from ict.api import ask, caption, compare, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
 from ict.recipes import run
 from ict.runs.workers import verbose
+from ict.scoring.amber import score_amber
 from ict.scoring.files import score_chair, score_mme, score_pope
+from ict.scoring.qa import score_qa
 from ict.steering.artifact import Steering
 
 __all__ = [
     "IctError",
     "Steering",
     "ask",
+    "caption",
+    "compare",
     "download",
     "evaluate",
     "export",
@@ -18,9 +22,11 @@ __all__ = [
     "load",
     "questions",
     "run",
+    "score_amber",
     "score_chair",
     "score_mme",
     "score_pope",
+    "score_qa",
     "transfer",
     "verbose",
     "write_report",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ict import settings
-from ict.benchmarks import BENCHMARKS, benchmark_named
+from ict.benchmarks import BENCHMARKS, COMPARABLE, benchmark_named
 from ict.benchmarks.judge import JudgeSettings
 from ict.benchmarks.settings import EvalSettings
 from ict.data.chats import Chat, ImageSource, photo_from
@@ -16,6 +16,8 @@ from ict.data.views import View
 from ict.decoding.plan import Decoding, for_steering
 from ict.decoding.settings import AskSettings
 from ict.errors import IctError
+from ict.evaluation.answer_files import REPORT, compare_files
+from ict.evaluation.caption_files import Captions, CaptionSettings
 from ict.evaluation.comparison import Evaluation
 from ict.signatures import with_options
 from ict.steering.artifact import Steering
@@ -94,6 +96,37 @@ def evaluate(benchmark: str, *, options: Options) -> Evaluation:
 
     assert isinstance(parsed, EvalSettings)
     return run.evaluate(benchmark, parsed)
+
+
+@with_options(*COMPARABLE.values(), positional=["files"])
+def compare(benchmark: str, *, options: Options) -> Evaluation:
+    """Put other tools' answer files side by side in a run folder, with paired intervals and OUT/report.html.
+
+    Args:
+        benchmark: A name that `ict compare --help` lists. `ict compare NAME --help` shows which options it takes.
+
+    Example:
+        ict.compare("pope", ["questions.jsonl", "greedy.jsonl", "mine.jsonl"], out="runs/compared").rows
+    """
+    if benchmark not in COMPARABLE:
+        raise IctError(f"Answer files can be compared on {', '.join(COMPARABLE)}, but not on {benchmark!r}.")
+    parsed = COMPARABLE[benchmark].parse(options)
+    evaluation = compare_files(benchmark, parsed)
+    write_report(parsed.out, out=parsed.out / REPORT, replace=parsed.replace)
+    return evaluation
+
+
+@with_options(CaptionSettings, positional=["images", "out"])
+def caption(*, options: Options) -> Captions:
+    """Describe every photo in a folder. A second call describes only the photos that are new or have changed.
+
+    Example:
+        ict.caption("photos", "captions.jsonl", steering="smolvlm-256m").skipped
+    """
+    parsed = CaptionSettings.parse(options)
+    from ict.evaluation.captioning import caption
+
+    return caption(parsed)
 
 
 @with_options(AskSettings)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ict import api, settings
-from ict.benchmarks import BENCHMARKS
+from ict.benchmarks import BENCHMARKS, COMPARABLE
 from ict.errors import IctError
+from ict.evaluation.caption_files import CaptionSettings
 from ict.runs import workers
 from ict.runs.files import read_text
 
@@ -19,10 +20,12 @@ ACTIONS: dict[str, tuple[type[settings.Settings], Callable[..., Any]]] = {
     "questions": (settings.QuestionSettings, api.questions),
     "fit": (settings.FitSettings, api.fit),
     "transfer": (settings.TransferSettings, api.transfer),
+    "caption": (CaptionSettings, api.caption),
     "report": (settings.ReportSettings, api.write_report),
     **{f"eval {name}": (one.settings, partial(api.evaluate, name)) for name, one in BENCHMARKS.items()},
+    **{f"compare {name}": (one, partial(api.compare, name)) for name, one in COMPARABLE.items()},
 }
-SINGLE_PROCESS = ("download", "questions", "report")
+SINGLE_PROCESS = ("download", "questions", "report", *(f"compare {name}" for name in COMPARABLE))
 
 
 class Recipe(settings.Settings):

@@ -6,32 +6,45 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from ict.benchmarks.base import Benchmark, Column, Dataset, with_photos
-from ict.benchmarks.settings import EvalSettings
+from ict.benchmarks.base import Answered, Benchmark, Column, Dataset, with_photos
+from ict.benchmarks.settings import CompareSettings, EvalSettings
+from ict.data.fields import Fields
 from ict.data.folder import PhotoFolder
+from ict.data.ids import read_ids
 from ict.data.objects import Lexicon
 from ict.data.polling import drawn
 from ict.data.questions import Question
 from ict.scoring.chair import ChairScores, Truth
+from ict.scoring.files import read_captions
 from ict.scoring.intervals import Comparison, no_difference
-from ict.scoring.results import Results
+from ict.scoring.results import Item, Results
 from ict.scoring.yes_no import Array
-from ict.settings import CAPTION_PROMPT, MAX_PROMPT_CHARACTERS, Several, option
+from ict.settings import CAPTION_PROMPT, MAX_PROMPT_CHARACTERS, Settings, Several, option
 
 
-class ChairSettings(EvalSettings):
-    images: Path = Field(description="Folder of the photos to describe.")
+class TruthSettings(Settings):
     objects: Several[Path] = Field(
         min_length=1, description="True objects: COCO instances and captions, or lists by image id. Repeatable."
     )
     synonyms: Path = Field(description="CHAIR's synonym list.")
+    ids: Path | None = option(None, "Only the photos in this list of image ids or file names.")
+
+
+class ChairSettings(TruthSettings, EvalSettings):
+    images: Path = Field(description="Folder of the photos to describe.")
     prompt: str = option(CAPTION_PROMPT, "What the model is asked.", min_length=1, max_length=MAX_PROMPT_CHARACTERS)
+
+
+class CompareChairSettings(TruthSettings, CompareSettings):
+    files: Several[Path] = Field(min_length=2, description="Two or more caption files. The first is the baseline.")
+    image_field: str | None = option(None, "The field with the photos' ids or paths. Default: found from each file.")
 
 
 class Chair(Benchmark):
     title = "CHAIR"
     summary = "Invented objects in captions."
     settings = ChairSettings
+    compare_settings = CompareChairSettings
     columns = (
         Column("chair_s", compared=True),
         Column("chair_i", compared=True),
@@ -41,14 +54,36 @@ class Chair(Benchmark):
 
     def load(self, settings: ChairSettings) -> Dataset:
         lexicon, paths = Lexicon.read(settings.synonyms), PhotoFolder(settings.images).paths
-        names = sorted(drawn(paths, settings.seed, settings.limit))
-        truths = Truth(settings.objects, lexicon).of(names)
+        truth, names = Truth(settings.objects, lexicon), list(paths)
+        if settings.ids:
+            names = [names[index] for index in truth.places(read_ids(settings.ids), names, f"from {settings.images}")]
+        names = sorted(drawn(names, settings.seed, settings.limit))
+        truths = truth.of(names)
         entries = with_photos(
             {"chair": [Question(name, name, settings.prompt, path=paths[name]) for name in names]}, None
         )
         return Dataset(
-            [replace(one, objects=truth) for one, truth in zip(entries, truths, strict=True)], lexicon.synonyms
+            [replace(one, objects=shown) for one, shown in zip(entries, truths, strict=True)], lexicon.synonyms
         )
+
+    def read_answered(self, settings: CompareChairSettings) -> Answered:
+        lexicon, fields = (
+            Lexicon.read(settings.synonyms),
+            Fields(image=settings.image_field, reply=settings.reply_field),
+        )
+        truth, files = Truth(settings.objects, lexicon), {path: read_captions(path, fields) for path in settings.files}
+        wanted = read_ids(settings.ids) if settings.ids else [image for image, _ in max(files.values(), key=len)]
+        chosen = {}
+        for path, found in files.items():
+            where = f"from {path}. Choose photos that every file has with --ids"
+            chosen[path] = [found[index] for index in truth.places(wanted, [image for image, _ in found], where)]
+        images, first = zip(*chosen[settings.files[0]], strict=True)
+        items = [
+            Item("chair", image, str(image), answer.prompt, str(image), "", objects=objects)
+            for image, answer, objects in zip(images, first, truth.of(images), strict=True)
+        ]
+        answers = {path: [answer for _, answer in found] for path, found in chosen.items()}
+        return Answered(items, answers, lexicon.synonyms)
 
     def scorer(self, results: Results, method: str) -> ChairScores:
         captions = [response.text for response in results.responses[method]]

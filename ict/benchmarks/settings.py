@@ -41,3 +41,21 @@ class FieldSettings(Settings):
 class QuestionFileSettings(FieldSettings, EvalSettings):
     files: Several[Path] = Field(min_length=1, description="Question files: JSON, JSON Lines, parquet or a table.")
     images: Path | None = option(None, "Folder of the photos, unless the files embed them.")
+
+
+class CompareSettings(Output):
+    files: Several[Path] = Field(
+        min_length=3, description="The questions, then two or more answer files. The first of those is the baseline."
+    )
+    reply_field: str | None = option(None, "The field with the replies. Default: found from each file.")
+
+
+class CompareQuestionsSettings(CompareSettings):
+    subset: bool = option(False, "Skip answers to other questions.")
+    id_field: str | None = option(None, "The field with the ids, in each file that has it.")
+    question_field: str | None = option(None, "The question file's field with the questions.")
+    label_field: str | None = option(None, "The question file's field with the true answers.")
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.id_field, None, self.question_field, self.label_field, self.reply_field)

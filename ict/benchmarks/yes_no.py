@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from ict.benchmarks.base import Benchmark, Scorer
+import numpy as np
+
+from ict.benchmarks.base import Benchmark, Scorer, fixed_and_broken
 from ict.scoring.files import yes_no_answers
 from ict.scoring.intervals import Comparison, Interval, no_difference
 from ict.scoring.parsing import parse
 from ict.scoring.results import YES_BIAS, Results
 from ict.scoring.yes_no import NEITHER, Answers, Array
-from ict.settings import YES_NO_TOKENS, Settings, option
+from ict.settings import Settings, option
 
 UNKNOWN = Interval(0, -1, 1)
 
@@ -18,13 +20,12 @@ class YesNoSettings(Settings):
 
 
 class YesNoBenchmark(Benchmark):
-    """It gets the yes-bias and ICT's levels as controls, and most of its answers end at their first token."""
+    """Its figures are over the questions that have a label."""
 
-    max_new_tokens = YES_NO_TOKENS
     parser = staticmethod(parse)
 
     def answers(self, results: Results, method: str, members: Sequence[int] | None = None) -> Answers:
-        members = members or range(len(results.items))
+        members = members or results.labelled
         items, responses = [results.items[i] for i in members], [results.responses[method][i] for i in members]
         return yes_no_answers([item.label for item in items], [item.prompt for item in items], responses, self.parser)
 
@@ -35,8 +36,9 @@ class YesNoBenchmark(Benchmark):
         return {"unparsed": int((self.answers(results, method).said == NEITHER).sum())}
 
     def examples(self, results: Results, baseline: str, method: str) -> dict[str, Array]:
-        before, after = (self.answers(results, name).right for name in (baseline, method))
-        return {"Fixed": after & ~before, "Broken": before & ~after}
+        right = np.zeros((2, len(results.items)), bool)
+        right[:, results.labelled] = [self.answers(results, name).right for name in (baseline, method)]
+        return fixed_and_broken(*right)
 
     def verdict(self, row: Comparison, baseline: Comparison, photos: int) -> str:
         false_yes = row.against[baseline.method].get("false_yes", UNKNOWN)
@@ -48,6 +50,10 @@ class YesNoBenchmark(Benchmark):
         gaps = row.against[baseline.method]
         ranking, accuracy = gaps.get("auroc", UNKNOWN), gaps["accuracy"]
         over_bias = row.against.get(YES_BIAS, {}).get("accuracy", UNKNOWN)
+        if YES_BIAS not in row.against and accuracy.sign:  # as among other tools' files
+            return f"is {'more' if accuracy.sign > 0 else 'less'} accurate than {baseline.method}"
+        if YES_BIAS not in row.against and ranking.sign > 0:
+            return f"tells true from false better than {baseline.method}, but is not clearly more accurate"
         if ranking.sign > 0 and over_bias.sign > 0 and accuracy.sign >= 0:
             return "is better than a yes-bias: it tells true from false better, and answers more questions rightly"
         if ranking.sign > 0:

@@ -14,6 +14,8 @@ from ict.cli import printing
 from ict.cli.options import takes
 from ict.cli.score import scores
 from ict.decoding.settings import AskSettings
+from ict.evaluation.answer_files import REPORT
+from ict.evaluation.caption_files import CaptionSettings
 from ict.runs import workers
 
 app = typer.Typer(
@@ -22,6 +24,8 @@ app = typer.Typer(
 evals = typer.Typer(help="Run a method and its controls on a benchmark.", no_args_is_help=True)
 app.add_typer(evals, name="eval")
 app.add_typer(scores, name="score")
+comparisons = typer.Typer(help="Put other tools' answer files side by side, with no model.", no_args_is_help=True)
+app.add_typer(comparisons, name="compare")
 
 SteeringName = Annotated[str, typer.Argument(help="Steering file, run folder, shipped name or hub id.")]
 
@@ -71,11 +75,26 @@ def ask(image: Path, question: str, **options: Any) -> None:
     print()
 
 
+@app.command()
+@takes(CaptionSettings, arguments=["images"])
+def caption(**options: Any) -> None:
+    """Describe every photo in a folder."""
+    printing.result(ict.caption(**options))
+
+
 def _benchmark(name: str, benchmark: Benchmark) -> None:
     @evals.command(name, help=benchmark.summary)
     @takes(benchmark.settings, arguments=["files"])
     def command(**options: Any) -> None:
         printing.result(ict.evaluate(name, **options))
+
+    if benchmark.compare_settings:
+
+        @comparisons.command(name, help=benchmark.summary)
+        @takes(benchmark.compare_settings, arguments=["files"])
+        def compare(**options: Any) -> None:
+            printing.result(ict.compare(name, **options))
+            printing.result(options["out"] / REPORT)
 
 
 for entry in BENCHMARKS.items():

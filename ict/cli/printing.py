@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 from ict.benchmarks import benchmark_named
+from ict.errors import SHOWN
+from ict.evaluation.caption_files import Captions, skipped_file
 from ict.report.tables import Table, differences_table, figure, figures_table, title
 from ict.runs import workers
 from ict.steering.artifact import LEVELS, Steering
+
+PART_FIGURES = "n score false_yes false_no recall accuracy precision f1 yes_ratio auroc unparsed near_misses"
 
 
 def table(rows: Table) -> None:
@@ -65,6 +70,13 @@ def steering(shown: Steering, heads: bool = False) -> None:
         entries("captions", card.captions, "invented_objects missed_objects repetition")
 
 
+def captions(done: Captions) -> None:
+    print(f"Wrote {done.count:,} captions to {done.path}; {done.new:,} are new.")
+    if done.skipped:
+        print(f"Skipped photos: {len(done.skipped):,}. All are listed in {skipped_file(done.path)}.")
+        print(*(f"  {reason}" for reason in islice(done.skipped.values(), SHOWN)), sep="\n")
+
+
 def result(value: Any) -> None:
     """Whatever a function of the API returned."""
     if not workers.leader():
@@ -73,14 +85,12 @@ def result(value: Any) -> None:
         steering(value)
     elif isinstance(value, Path | list):
         print("Wrote", *(value if isinstance(value, list) else [value]))
+    elif isinstance(value, Captions):
+        captions(value)
     else:
         benchmark = benchmark_named(value.results.benchmark)
-        if len(value.metrics) > 1:
-            entries(
-                value.results.main,
-                value.metrics,
-                "n score false_yes recall accuracy precision f1 yes_ratio auroc unparsed",
-            )
+        if len(parts := benchmark.breakdown(value.results, value.results.main)) > 1:
+            entries(value.results.main, parts, PART_FIGURES)
         table(figures_table(benchmark, value.rows))
         table(differences_table(benchmark, value.rows))
-        print(*(row.verdict for row in value.rows if row.verdict), sep="\n")
+        print(*filter(None, [benchmark.note, *(row.verdict for row in value.rows)]), sep="\n")

@@ -57,7 +57,10 @@ def parse_answer(row: TableRow, fields: Fields) -> Answer:
     )
 
 
-def read_answers(path: Path, fields: Fields | None = None, prefer_image_id: bool = False) -> AnswerFile:
+def read_answers(
+    path: Path, fields: Fields | None = None, prefer_image_id: bool = False, verdicts: bool = True
+) -> AnswerFile:
+    """With `verdicts`, a file whose replies are all 1 and 0, or true and false, is read as Yes and No."""
     given = fields or Fields()
     rows = unpack_photos(read_rows(path, given.header), store=False)
     from_lmms_eval = all(isinstance(row.get("doc_id"), int) for row in rows)
@@ -71,7 +74,7 @@ def read_answers(path: Path, fields: Fields | None = None, prefer_image_id: bool
         except ValueError as error:
             problems.append(f"{row.where}: {error}")
     refuse(f"Fix {path}:", problems)
-    if all(answer.text.lower() in ("true", "false", "1", "0", "1.0", "0.0") for answer in answers):
+    if verdicts and all(answer.text.lower() in ("true", "false", "1", "0", "1.0", "0.0") for answer in answers):
         answers = [replace(answer, text="Yes" if parse_label(answer.text) else "No") for answer in answers]
     return AnswerFile(path, chosen, answers, any(name in rows[0].cells for name in LABELS), from_lmms_eval)
 
@@ -147,14 +150,15 @@ def _photo_key(image: str) -> int | str:
     return coco_id(image) or as_id(PurePosixPath(image).stem)
 
 
-def _agree(question: Question, answer: Answer) -> bool:
+def agree(question: Question, answer: Answer) -> bool:
+    """Whether the answer's own prompt and photo are the question's."""
     if question.image and answer.image and _photo_key(question.image) != _photo_key(answer.image):
         return False
     return _gist(question.text) == _gist(answer.prompt) or question.text in answer.prompt
 
 
 def _all_agree(questions: Sequence[Question], by_id: dict[int | str | None, Answer]) -> bool:
-    return all(_agree(question, by_id[question.id]) for question in questions)
+    return all(agree(question, by_id[question.id]) for question in questions)
 
 
 def _by_content(questions: Sequence[Question], file: AnswerFile, subset: bool, heading: str) -> list[Answer]:
@@ -173,7 +177,7 @@ def _by_content(questions: Sequence[Question], file: AnswerFile, subset: bool, h
         return [by_key[item] for item in wanted]
     problems = [] if len(answers) == len(questions) else ["without shared ids, each question needs one row, in order"]
     for question, answer in zip(questions, answers, strict=False):
-        if not _agree(question, answer):
+        if not agree(question, answer):
             theirs, ours = f"{answer.image} {answer.prompt}".strip(), f"{question.image} {question.text}".strip()
             problems.append(f"{answer.where} answers {theirs!r}, but the question there is {ours!r}")
     refuse(heading, problems)

@@ -37,20 +37,21 @@ def _bytes(value: Any) -> bytes | None:
 def unpack_photos(rows: Iterable[TableRow], store: bool = True) -> list[TableRow]:
     """The rows, with an EmbeddedPhoto for each cell that holds a photo. Without `store`, nothing is written."""
     cache = DiskCache("photos") if store else None
-    unpacked = []
-    for row in rows:
-        for name, cell in row.cells.items():
-            value = single(cell)
-            file_name = value.get("path") if isinstance(value, dict) and "bytes" in value else None
-            if data := _bytes(value):
-                key, path = hashlib.sha256(data).hexdigest()[:32], None
-                if cache:
-                    path = cache.path(key)
-                    path = path if path.exists() else cache.put(key, data)
-                row.cells[name] = EmbeddedPhoto(str(file_name or key), path)
-            elif file_name:
-                row.cells[name] = file_name
-        unpacked.append(row)
+
+    def unpack(cell: Any) -> Any:
+        value = single(cell)
+        if isinstance(value, list):
+            return [unpack(one) for one in cell]
+        file_name = value.get("path") if isinstance(value, dict) and "bytes" in value else None
+        if not (data := _bytes(value)):
+            return file_name or cell
+        key, path = hashlib.sha256(data).hexdigest()[:32], None
+        if cache:
+            path = cache.path(key)
+            path = path if path.exists() else cache.put(key, data)
+        return EmbeddedPhoto(str(file_name or key), path)
+
+    unpacked = [TableRow(row.where, {name: unpack(cell) for name, cell in row.cells.items()}) for row in rows]
     # VLMEvalKit stores a photo once. Its other rows give the index of the row that has it.
     by_index = {as_id(row.get("index")): row.get("image") for row in unpacked if row.text("index")}
     for row in unpacked:

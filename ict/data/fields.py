@@ -85,6 +85,12 @@ class FieldChooser:
         label = self._one("label", self._labels()) if labelled else None
         return self._announce(Fields(self._first("id", IDS), self._first("image", IMAGES), question, label))
 
+    def for_qa(self) -> Fields:
+        """An answer may be any text, so its content does not tell it from a reply."""
+        question = self._one("question", self._questions())
+        label = self._one("label", self._present(("answer", "answers", *LABELS)))
+        return self._announce(Fields(self._first("id", IDS), self._first("image", IMAGES), question, label))
+
     def for_answers(self, prefer_image_id: bool = False) -> Fields:
         reply = self._one("reply", self._replies())
         if reply is None:

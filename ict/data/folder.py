@@ -4,6 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from PIL import Image
@@ -48,9 +49,12 @@ class PhotoFolder:
         self._walked: dict[Path, Path] = {}  # by real path, each folder's path below the root
         self._walk()
         self.paths = dict(sorted(self.paths.items()))
-        self._index = NameIndex(self.paths, root)
         for reason, count in self.skipped.items():
             workers.say(f"Skipped in {root}, {reason}: {count:,}")
+
+    @cached_property
+    def _index(self) -> NameIndex:
+        return NameIndex(self.paths, self.root)
 
     def _walk(self) -> None:
         """Links come last, so that a folder which is also linked to keeps its own name."""

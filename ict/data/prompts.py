@@ -1,16 +1,19 @@
 """The text of questions: a conversation's turns, and instructions on how to answer."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 LONG_TEXT = 300  # characters
+PHOTO_MARK = "<image>"
+_ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
 _FORMAT = (
     r"\byes\W*(or|and|/)\W*no\b|\btrue\W*(or|/)\W*false\b|\b(one|single|1|few)[ -](word|phrase|sentence|letter)"
     r"|\b(briefly|concisely|directly|short answer)\b|option's letter"
 )
 _INSTRUCTION = re.compile(
     rf"\b(answer|reply|respond|response|say|output|use|give|state|write)\b[^?]*({_FORMAT})"
-    rf"|({_FORMAT})\w*( only| answer| please)*\W*$|\banswer:\W*$|(回答|作答).*(是|否|词|字)|(是|否|词|字).*(回答|作答)",
+    rf"|({_FORMAT})\w*( only| answer| please)*\W*$|\banswer:\W*$|(回答|作答).*(是|否|词|字)|(是|否|词|字).*(回答|作答)"
+    r"|^(please )?((answer|reply|respond) (only |just )?(with|using|in)|(select|choose) the (correct|best))\b",
     re.I,
 )
 _COMMAND = re.compile(
@@ -47,28 +50,48 @@ def is_prompt(text: str) -> bool:
     return bool(_COMMAND.match(text)) or any(map(_asks, telling))
 
 
-def user_turns(value: Any) -> tuple[str, ...]:
+class Turn(NamedTuple):
+    role: str
+    text: str  # with PHOTO_MARK where the file places a photo
+
+
+def conversation(value: Any) -> list[Turn]:
     """From a text, a list of texts, or a list of messages as LLaVA or transformers writes them.
 
-    The assistant's messages are reference answers, and are left out. Raises ValueError for anything else.
+    Raises ValueError for anything else.
     """
     if isinstance(value, dict):
         raise ValueError("the question is an object, not a text or a list of turns")
     if not isinstance(value, list):
-        return ("" if value is None else str(value).strip(),)
+        return [Turn("user", "" if value is None else str(value).strip())]
     if all(isinstance(turn, str) for turn in value):
-        return tuple(turn.strip() for turn in value) or ("",)
+        return [Turn("user", turn.strip()) for turn in value]
     turns = []
     for message in value:
-        role = message.get("role", message.get("from")) if isinstance(message, dict) else None
-        if role in ("user", "human"):
-            turns.append(_message_text(message.get("content", message.get("value"))))
-        elif role not in ("assistant", "gpt"):
+        role = str(message.get("role", message.get("from"))) if isinstance(message, dict) else ""
+        if role not in _ROLES:
             raise ValueError(f"a turn must be the user's or the assistant's, not {str(message)[:60]}")
-    return tuple(turns) or ("",)
+        turns.append(Turn(_ROLES[role], _message_text(message.get("content", message.get("value")))))
+    return turns
+
+
+def user_turns(value: Any) -> tuple[str, ...]:
+    """What the user says in a `conversation`. The assistant's messages are reference answers, and are left out."""
+    turns = conversation(value)
+    if any(turn.role == "system" for turn in turns):
+        raise ValueError("a turn must be the user's or the assistant's; give a system prompt with --system")
+    texts = [turn.text for turn in turns if turn.role == "user"]
+    from_messages = isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
+    return tuple(map(without_marks, texts) if from_messages else texts) or ("",)
+
+
+def without_marks(text: str) -> str:
+    return re.sub(rf"{PHOTO_MARK}\n?", "", text).strip()
 
 
 def _message_text(content: Any) -> str:
     if isinstance(content, list):
-        content = "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and part.get("text"))
-    return content.replace("<image>", "").strip() if isinstance(content, str) else ""
+        parts = [part for part in content if isinstance(part, dict)]
+        texts = (PHOTO_MARK if part.get("type") in ("image", "image_url") else part.get("text") for part in parts)
+        content = "\n".join(str(text) for text in texts if text)
+    return content.strip() if isinstance(content, str) else ""

@@ -1,7 +1,7 @@
 """Question files: POPE's, or open-ended ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,11 @@ class Question:
     where: str = ""
     follow_ups: tuple[str, ...] = ()
     numbered: bool = False  # its file has no ids, so `id` counts the rows from 1
+    more_images: tuple[tuple[str, Path | None], ...] = ()  # the name and path of each photo after the first
+
+    @property
+    def images(self) -> tuple[tuple[str, Path | None], ...]:
+        return ((self.image, self.path), *self.more_images)
 
     @property
     def turns(self) -> tuple[str, ...]:
@@ -47,6 +52,14 @@ def image_name(row: TableRow, field: str | None) -> str:
     return "" if value is None else str(value).strip()
 
 
+def check_turns(turns: Sequence[str]) -> None:
+    """Raises ValueError for text that no model can be given."""
+    if (length := max(map(len, turns))) > MAX_PROMPT_CHARACTERS:
+        raise ValueError(f"the question has {length:,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}")
+    if any("\ud800" <= character <= "\udfff" for character in "".join(turns)):
+        raise ValueError("the question is not valid Unicode; write the file again from UTF-8 text")
+
+
 def parse_question(row: TableRow, number: int, fields: Fields, labelled: bool, photos: bool) -> Question:
     """Raises ValueError with what is wrong with the row."""
     turns, image, label = user_turns(row.get(fields.question)), single(row.get(fields.image)), row.get(fields.label)
@@ -65,10 +78,7 @@ def parse_question(row: TableRow, number: int, fields: Fields, labelled: bool, p
         raise ValueError(f"{len(turns)} turns share one label; give each question a row")
     if photos and isinstance(image, list | dict):
         raise ValueError("a question must have exactly one image")
-    if (length := max(map(len, turns))) > MAX_PROMPT_CHARACTERS:
-        raise ValueError(f"the question has {length:,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}")
-    if any("\ud800" <= character <= "\udfff" for character in "".join(turns)):
-        raise ValueError("the question is not valid Unicode; write the file again from UTF-8 text")
+    check_turns(turns)
     return Question(
         id=as_id(row.get(fields.id)) if fields.id else number,
         image=image_name(row, fields.image),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ict.benchmarks import benchmark_named
+from ict.evaluation.groups import photo_groups
 from ict.runs import workers
 from ict.runs.outputs import Destination
 from ict.scoring.intervals import Comparison, Interval
@@ -33,7 +34,7 @@ def controls_of(results: Results) -> list[str]:
 def compare(results: Results) -> list[Comparison]:
     """One row per method. Every method sees the same resamples, which is what makes the intervals paired."""
     benchmark = benchmark_named(results.benchmark)
-    photo = np.unique([item.photo for item in results.items], return_inverse=True)[1]
+    photo = photo_groups(results.items)
     photos, scorers = int(photo.max()) + 1, {method: benchmark.scorer(results, method) for method in results.methods}
     rows = {
         method: Comparison(method, {"n": len(photo), **scorer(None), **benchmark.counts(results, method)})
@@ -42,8 +43,9 @@ def compare(results: Results) -> list[Comparison]:
     controls = controls_of(results)
     others = [row for method, row in rows.items() if method not in controls]
     if photos < FEWEST_PHOTOS or not controls or not others:
+        units = "separate groups of photos" if any(item.more_photos for item in results.items) else "photos"
         for row in others:
-            why = f"{photos} photos are too few to tell" if controls else "there is no greedy run beside it"
+            why = f"{photos} {units} are too few to tell" if controls else "there is no greedy run beside it"
             row.verdict = f"{row.method} cannot be judged: {why}."
         return list(rows.values())
 
@@ -97,11 +99,12 @@ def conclude(results: Results, out: Destination) -> Evaluation:
 
 
 def _write_answers(results: Results, method: str, out: Destination, folder: str) -> None:
+    remarks = dict(enumerate(benchmark_named(results.benchmark).remarks(results, method)))
     for name, members in results.sets.items():
         rows = []
         for index in members:
             item = results.items[index]
             asked: dict[str, Any] = {"question_id": item.question_id, "image": item.image, "prompt": item.prompt}
-            asked |= {"follow_ups": item.follow_ups} if item.follow_ups else {}
-            rows.append(asked | results.responses[method][index].to_json())
+            asked |= {key: value for key in ("more_images", "history", "follow_ups") if (value := getattr(item, key))}
+            rows.append(asked | results.responses[method][index].to_json() | remarks.get(index, {}))
         out.write_lines(f"{folder}{name}.answers.jsonl", rows)

@@ -3,7 +3,6 @@
 import re
 from functools import partial
 from itertools import batched
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from ict.benchmarks.base import with_photos
@@ -13,6 +12,7 @@ from ict.data.fields import Fields
 from ict.data.questions import Question, duplicate_ids
 from ict.errors import IctError, refuse
 from ict.evaluation import judge_client
+from ict.evaluation.answer_files import method_names
 from ict.evaluation.comparison import Evaluation, conclude, result_names
 from ict.runs import journal
 from ict.runs.files import digest
@@ -47,12 +47,6 @@ def read_scores(reply: str) -> list[list[float]] | None:
         return None
     scores = [[float(pairs[-1][answer]) for pairs in found] for answer in (0, 1)]
     return scores if all(1 <= score <= 10 for pair in scores for score in pair) else None
-
-
-def _names(files: tuple[Path, ...]) -> list[str]:
-    stems = [path.name.partition(".")[0] for path in files]
-    names = stems if len(set(stems)) == 2 else [path.resolve().parent.name for path in files]
-    return names if len(set(names)) == 2 else ["first", "second"]
 
 
 def _read_pairs(settings: JudgeSettings) -> tuple[list[Question], list[tuple[str, str]]]:
@@ -99,7 +93,7 @@ def judge(settings: JudgeSettings) -> Evaluation:
         rows = zip(questions, replies, strict=True)
         out.write_lines(REPLIES, ({"question_id": q.id, "in_order": a, "swapped": b} for q, (a, b) in rows))
 
-        names, items, responses = _names(settings.files), [], []
+        names, items, responses = method_names(settings.files), [], []
         for entry, pair, both in zip(entries, pairs, replies, strict=True):
             if judged := _judged(pair, both):
                 question, photo = entry.question, entry.photo

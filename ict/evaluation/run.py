@@ -1,17 +1,16 @@
 """`evaluate`: every row of the table on one benchmark, resumably, into a run folder."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ict.benchmarks import benchmark_named
 from ict.benchmarks.base import Benchmark, Entry
 from ict.benchmarks.settings import EvalSettings
-from ict.benchmarks.yes_no import YesNoBenchmark
 from ict.data.chats import Chat
 from ict.data.photos import look_alikes
 from ict.data.prompts import with_instruction
-from ict.data.views import View
 from ict.decoding.answering import Answerer, batches_of
 from ict.decoding.plan import Decoding, for_steering
 from ict.engine.checkpoint import Checkpoint
@@ -24,27 +23,33 @@ from ict.runs.files import digest
 from ict.runs.folder import claim, locked, stage
 from ict.runs.outputs import check_folder
 from ict.scoring.results import GREEDY, YES_BIAS, Item, Response, Results
-from ict.settings import ModelSettings
+from ict.settings import YES_NO_TOKENS, ModelSettings
 from ict.steering.artifact import Steering
+
+
+class Length(NamedTuple):
+    max_new_tokens: int
+    first_token: bool  # whether a first token of yes or no ends the answer
 
 
 def evaluate(name: str, settings: EvalSettings) -> Evaluation:
     check_folder(settings.out)
     benchmark = benchmark_named(name)
-    yes_no = isinstance(benchmark, YesNoBenchmark)
-    dataset, table = benchmark.load(settings), Table(settings, name, yes_no)
+    dataset = benchmark.load(settings)
+    yes_no = [entry.question.label is not None for entry in dataset.entries]
+    table = Table(settings, name, all(yes_no))
     steerings = [one for one in (table.steering, *(row.source for row in table.rows.values())) if one]
     overlap = _overlap(dataset.entries, steerings, settings.allow_overlap)
     chats = [_chat(entry, settings, benchmark, steerings) for entry in dataset.entries]
     items = [_item(entry, chat) for entry, chat in zip(dataset.entries, chats, strict=True)]
-    max_new_tokens = settings.max_new_tokens or benchmark.max_new_tokens
-    first_token = yes_no and not getattr(settings, "whole_answers", False)
+    chats = [chat.with_system(settings.system) for chat in chats]
+    lengths = [_length(entry, settings, benchmark) for entry in dataset.entries]
     methods = {method: row.about for method, row in table.rows.items()}
 
     with locked(settings.out):
         checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steerings[0] if steerings else None))
         made = [row.method.prepare(chats, checkpoint.device) for row in table.rows.values()]
-        answering = checkpoint.identity | {"methods": methods, "length": [max_new_tokens, first_token]}
+        answering = checkpoint.identity | {"methods": methods, "length": [*chain(*sorted(set(lengths)))]}
         answering |= {"edits": digest(made), "system": settings.system}
         questions = [{key: value for key, value in item.to_json().items() if key != "path"} for item in items]
         inputs = answering | {
@@ -57,9 +62,9 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
         out = claim(settings.out, name, inputs, names, settings.replace, **notes)
 
         folder = stage(settings.out, "answers", answering, checkpoint.runtime)
-        responses = answer_all(checkpoint, table.rows, chats, max_new_tokens, first_token, folder)
-        if yes_no and settings.controls:
-            calibrated = _calibrated_bias(steerings, items, checkpoint, settings.system)
+        responses = _answer_by_length(checkpoint, table.rows, chats, lengths, folder)
+        if any(yes_no) and settings.controls:
+            calibrated = _calibrated_bias(steerings, [*compress(items, yes_no)], checkpoint, settings.system)
             responses[YES_BIAS], about = yes_bias(items, responses[GREEDY], calibrated)
             methods = {GREEDY: methods[GREEDY], YES_BIAS: about} | methods
         return conclude(Results(name, checkpoint.name, items, responses, methods, table.main, dataset.synonyms), out)
@@ -86,36 +91,58 @@ def answer_all(
     return {name: [Response.from_json(done[key][row][index]) for key, index in places] for row, name in enumerate(rows)}
 
 
+def _answer_by_length(
+    checkpoint: Checkpoint, rows: dict[str, Decoding], chats: Sequence[Chat], lengths: Sequence[Length], folder: Path
+) -> dict[str, list[Response]]:
+    """`answer_all` for chats that differ in length, such as captions beside yes/no questions."""
+    found: dict[str, dict[int, Response]] = {name: {} for name in rows}
+    for length in sorted(set(lengths)):
+        members = [index for index, one in enumerate(lengths) if one == length]
+        place = folder if length == min(lengths) else folder.with_name(f"{folder.name}-{digest(length)}")
+        for name, responses in answer_all(checkpoint, rows, [chats[i] for i in members], *length, place).items():
+            found[name] |= zip(members, responses, strict=True)
+    return {name: [responses[index] for index in range(len(chats))] for name, responses in found.items()}
+
+
+def _length(entry: Entry, settings: EvalSettings, benchmark: Benchmark) -> Length:
+    if entry.question.label is None or entry.question.follow_ups:
+        return Length(settings.max_new_tokens or benchmark.max_new_tokens, False)
+    return Length(settings.max_new_tokens or YES_NO_TOKENS, not getattr(settings, "whole_answers", False))
+
+
 def _chat(entry: Entry, settings: EvalSettings, benchmark: Benchmark, steerings: Sequence[Steering]) -> Chat:
-    """A steering's own suffix takes the place of the benchmark's."""
-    turns = entry.question.turns
-    if settings.suffix is not None:
-        turns = tuple(turn + settings.suffix for turn in turns)
-    elif benchmark.suffix:
-        suffix = next((one.card.suffix for one in steerings if one.card.suffix is not None), benchmark.suffix)
-        turns = tuple(with_instruction(turn, suffix) for turn in turns)
-    return Chat.about(View(entry.photo), *turns, system=settings.system)
+    """On a yes/no question, a steering's own suffix takes the place of the benchmark's."""
+    if (suffix := settings.suffix) is not None:
+        return benchmark.chat(entry, lambda text: text + suffix)
+    instruction = benchmark.instruction(entry)
+    if instruction and entry.question.label is not None:
+        instruction = next((one.card.suffix for one in steerings if one.card.suffix is not None), instruction)
+    return benchmark.chat(entry, lambda text: with_instruction(text, instruction))
 
 
 def _item(entry: Entry, chat: Chat) -> Item:
     question, photo = entry.question, entry.photo
+    *before, last = chat.messages
     return Item(
         set=entry.set,
         question_id=question.id,
         image=question.image,
-        prompt=chat.questions[0],
+        prompt=last.text,
         photo=photo.digest,
         path=photo.location,
         label=question.label,
         objects=entry.objects,
         follow_ups=list(chat.follow_ups) or None,
         truth=entry.truth,
+        more_images=[one.name for one in entry.more_photos] or None,
+        more_photos=[one.digest for one in entry.more_photos] or None,
+        history=[[message.role, message.text] for message in before] or None,
     )
 
 
 def _overlap(entries: Sequence[Entry], steerings: Sequence[Steering], allowed: bool) -> int:
     fingerprints = {fingerprint for steering in steerings for fingerprint in steering.card.fingerprints}
-    seen = look_alikes({entry.photo.digest: entry.photo for entry in entries}.values(), fingerprints)
+    seen = look_alikes({photo.digest: photo for entry in entries for photo in entry.photos}.values(), fingerprints)
     if not allowed:
         heading = f"The steering was fitted on {len(seen):,} of these photos, so its score would flatter it."
         refuse(f"{heading} Evaluate on other photos, or pass --allow-overlap:", [str(photo.path) for photo in seen])

@@ -26,7 +26,8 @@ SWEPT = {"noise": "noise_steps", "downsample": "downsample"}
 @dataclass(frozen=True)
 class GalleryCard:
     image: str
-    picture: str  # empty if the photo has moved or changed
+    picture: str  # empty if there is none to show
+    moved: bool  # whether the photo has moved or changed
     prompt: str
     truth: str
     answers: dict[str, str]  # by method
@@ -48,7 +49,7 @@ class Section:
 def evaluation_section(results: Results, runs: dict[Path, str]) -> Section:
     """`runs` names the folders that the results come from."""
     rows, benchmark = compare(results), benchmark_named(results.benchmark)
-    photos = len({item.photo for item in results.items})
+    photos = len({photo for item in results.items for photo in (item.photo, *(item.more_photos or []))})
     section = Section(
         f"{benchmark.title or results.benchmark}: {Path(results.model).name}",
         next(iter(runs.values())),
@@ -63,13 +64,15 @@ def evaluation_section(results: Results, runs: dict[Path, str]) -> Section:
         section.notes.append(
             f"The yes-bias adds {bias['bias']:+.2f} to the log-odds of yes. It was tuned on {bias['tuned on']}."
         )
-    section.tables.append(("Rates are percentages.", tables.figures_table(benchmark, rows)))
+    section.tables.append((f"Rates are percentages. {benchmark.note}".strip(), tables.figures_table(benchmark, rows)))
     if differences := tables.differences_table(benchmark, rows):
         section.tables.append(("Differences, with paired 95% intervals that resample photos.", differences))
+    if parts := tables.breakdown_table(benchmark, results):
+        section.tables.append(("Accuracy on each part of the questions.", parts))
     drawn = [row for index, row in enumerate(rows) if index < DRAWN or row.method == results.main]
     if isinstance(benchmark, Mme):
         section.figures.append(("Scores by subtask, out of 200.", figures.radar(list(results.sets), drawn)))
-    if isinstance(benchmark, YesNoBenchmark):
+    if isinstance(benchmark, YesNoBenchmark) and results.labelled:
         caption = "ROC curves; each dot is where a method answers. A yes-bias only moves the dot along greedy's curve."
         answers = {row.method: benchmark.answers(results, row.method) for row in drawn}
         if any(one.pooled for one in answers.values()):
@@ -122,17 +125,19 @@ def _galleries(benchmark: Benchmark, results: Results) -> dict[str, list[Gallery
         first_of_photo: dict[str, int] = {}
         for index in indices:
             first_of_photo.setdefault(results.items[index].photo, index)
-        galleries[heading] = [_card(results, index, methods) for index in list(first_of_photo.values())[:GALLERY]]
+        shown = list(first_of_photo.values())[:GALLERY]
+        galleries[heading] = [_card(benchmark, results, index, methods) for index in shown]
     return galleries
 
 
-def _card(results: Results, index: int, methods: list[str]) -> GalleryCard:
+def _card(benchmark: Benchmark, results: Results, index: int, methods: list[str]) -> GalleryCard:
     item = results.items[index]
     path = Path(item.path)
     picture = figures.thumbnail(path) if path.is_file() and file_digest(path) == item.photo else ""
-    truth = {True: "yes", False: "no", None: ", ".join(item.objects or [])}[item.label]
     answers = {method: results.responses[method][index].text for method in methods}
-    return GalleryCard(item.image, picture, item.prompt, truth or str(item.truth or ""), answers)
+    prompt = "\n".join([*(text for _, text in item.history or []), item.prompt, *(item.follow_ups or [])])
+    images = ", ".join([item.image, *(item.more_images or [])])
+    return GalleryCard(images, picture, bool(item.path) and not picture, prompt, benchmark.truth(item), answers)
 
 
 def fit_section(folder: Path, run: str) -> Section:

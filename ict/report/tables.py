@@ -8,12 +8,13 @@ from typing import Any
 
 from ict.benchmarks.base import Benchmark, Column
 from ict.scoring.intervals import Comparison, Interval
-from ict.scoring.results import YES_BIAS
+from ict.scoring.results import YES_BIAS, Results
 
 Table = list[list[str]]  # the header first
 RATES = {
     "accuracy": "accuracy",
     "false_yes": "false yes",
+    "false_no": "false no",
     "precision": "precision",
     "recall": "recall",
     "f1": "F1",
@@ -65,6 +66,17 @@ def differences_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table
                 for line, cell in zip(table, [f"{title(column.name)} vs {control}", *cells], strict=True):
                     line.append(cell)
     return table
+
+
+def breakdown_table(benchmark: Benchmark, results: Results) -> Table:
+    """Every method's accuracy on each file, subtask or category."""
+    found = {method: benchmark.breakdown(results, method) for method in results.methods}
+    parts = {name: figures["n"] for name, figures in found[results.main].items() if "accuracy" in figures}
+    body = [
+        [name, str(count), *(figure("accuracy", one[name]["accuracy"]) for one in found.values())]
+        for name, count in parts.items()
+    ]
+    return [["part", "n", *found], *body] if len(body) > 1 else []
 
 
 def _interval(column: Column, interval: Interval | None) -> str:

@@ -108,7 +108,17 @@ class Destination:
     def write(self, name: str, data: bytes | str) -> Path:
         """Write a file whole. Other content that has appeared there since `reserve` is moved aside."""
         data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-        path, entry = self.folder / name, (name, bytes_digest(data))
+        self._make_room(name, bytes_digest(data))
+        write_bytes(self.folder / name, data)
+        return self.folder / name
+
+    def move_in(self, name: str, source: Path) -> Path:
+        """`write`, for content that is already in a file on the same disk."""
+        self._make_room(name, file_digest(source))
+        return source.replace(self.folder / name)
+
+    def _make_room(self, name: str, checksum: str) -> None:
+        entry = (name, checksum)
         if entry not in self._written:  # recorded first, so that a kill leaves no file that looks like someone else's
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / LEDGER).open("a", encoding="ascii") as ledger:
@@ -116,8 +126,6 @@ class Destination:
             self._written.add(entry)
         if not self.is_ours(name):
             self.move_aside([name])
-        write_bytes(path, data)
-        return path
 
     def write_json(self, name: str, value: Any) -> Path:
         return self.write(name, json_text(value))

@@ -81,6 +81,25 @@ class Truth:
         refuse("The object files do not tell these photos apart. List each under its whole path:", problems)
         return [self._objects(found[image]) for image in images]
 
+    def places(self, wanted: Sequence[Key], at_hand: Sequence[Key], where: str) -> list[int]:
+        """Each wanted photo's place in `at_hand`, whether the two name it by id or by path."""
+        self.of(wanted)
+        by_key = defaultdict(list)
+        for index, image in enumerate(at_hand):
+            by_key[self._key(image)].append(index)
+        missing, doubled, places = [], [], []
+        for image in wanted:
+            found = by_key[self._key(image)]
+            found = [index for index in found if at_hand[index] == image] or found
+            if not found:
+                missing.append(str(image))
+            elif len(found) > 1:
+                doubled.append(f"{image} fits both {at_hand[found[0]]} and {at_hand[found[1]]}")
+            places += found
+        refuse(f"{len(missing):,} of the {len(wanted):,} listed photos are missing {where}:", missing)
+        refuse("Each listed photo must occur once:", doubled)
+        return list(dict.fromkeys(places))
+
     def _objects(self, key: Key) -> list[str]:
         names = {self.lexicon.name_of(category) for category in self._categories.get(key, ())}
         for caption in self._captions.get(key, ()):

@@ -10,7 +10,7 @@ _VARIANTS = str.maketrans("’沒對圖裡無確", "'没对图里无确")
 _LEAD_IN = re.compile(r"^(?:based on|looking at|according to|judging|from|after|upon|in th(?:e|is))\b[^,]*, ")
 _THOUGHT = r"(?:think|thinking|thought|reasoning)"
 _TAGGED = re.compile(
-    r"<(?:answer|conclusion)>(.*?)(?:</|$)|\\boxed\{(?:\\text\w*\{)?(.*?)\}|<\|begin_of_box\|>(.*?)<", re.S
+    r"<(?:answer|conclusion)>(.*?)(?:</|$)|\\boxed\{(?:\\text\w*\{)?(.*?)\}|<\|begin_of_box\|>(.*?)<", re.S | re.I
 )
 _ANNOUNCED = re.compile(
     r"(?P<final>final |最终)?(?:\b(?:answer|verdict|conclusion)(?: to (?:the|this|your) question)?(?: is\b| ?[:=-])"
@@ -87,13 +87,17 @@ def _concluded(last: str, opening: int) -> int:
     return _bare(last)
 
 
+def outside_reasoning(text: str) -> str:
+    """What a reply says after its reasoning, or within its answer tags."""
+    text = re.split(rf"(?i)</{_THOUGHT}>", unicodedata.normalize("NFKC", text))[-1]
+    text = re.split(rf"(?i)<{_THOUGHT}>", text)[0]  # reasoning that was cut short has no verdict
+    tagged = _TAGGED.findall(text)
+    return "".join(tagged[-1]) if tagged else text
+
+
 def parse(text: str) -> int:
     """The verdict that a reply opens with or concludes on, outside its reasoning. Two that conflict give neither."""
-    text = unicodedata.normalize("NFKC", text).lower().translate(_VARIANTS)
-    text = re.split(rf"</{_THOUGHT}>", text)[-1]
-    text = re.split(rf"<{_THOUGHT}>", text)[0]  # reasoning that was cut short has no verdict
-    if tagged := _TAGGED.findall(text):
-        text = "".join(tagged[-1])
+    text = outside_reasoning(text).lower().translate(_VARIANTS)
     text = re.sub(r"</s>|<\|\w+\|>|[*\"“”「」`{}\[\]]|(?<!\w)'|'(?!\w)", "", text).strip()
     text = re.sub(r"^(?:assistant|a|response|(?:answer )?yes or no):", "", text).strip()
     text = re.split(r"(?<=\S)\s+(?:question|q|user|human):", text)[0]  # a model may go on to ask itself more
@@ -122,6 +126,11 @@ def parse_as_mme(text: str) -> int:
     """MME's kit: "yes", then "no", within the first four characters."""
     start = text.lower()[:4]
     return YES if "yes" in start else NO if "no" in start else NEITHER
+
+
+def parse_as_amber(text: str) -> int:
+    """AMBER's script: exactly "Yes" or "No"."""
+    return {"Yes": YES, "No": NO}.get(text, NEITHER)
 
 
 Parser = Callable[[str], int]

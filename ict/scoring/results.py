@@ -12,6 +12,7 @@ from ict.runs.files import read_json, read_text
 from ict.runs.folder import read_record
 
 GREEDY, YES_BIAS = "greedy", "yes-bias"
+ANSWER_FILE = "answer file"  # in the description of a method whose answers were read from one
 INDEX, QUESTIONS = "methods/index.json", "methods/questions.jsonl"
 
 
@@ -23,15 +24,18 @@ class Item:
     question_id: int | str
     image: str
     prompt: str
-    photo: str  # the hash of the photo's bytes
+    photo: str  # the hash of the photo's bytes, or its name where only answer files were read
     path: str
     label: bool | None = None
     objects: list[str] | None = None  # those that the photo shows
     follow_ups: list[str] | None = None
     truth: Any = None  # JSON: whatever else its benchmark's scorer needs
+    more_images: list[str] | None = None  # the names of the photos after the first
+    more_photos: list[str] | None = None  # and their hashes
+    history: list[list[str]] | None = None  # the role and text of each given message before the prompt
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("follow_ups", "truth")
+        optional = ("follow_ups", "truth", "more_images", "more_photos", "history")
         return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
 
 
@@ -83,10 +87,16 @@ class Results:
             members[item.set].append(index)
         return dict(members)
 
+    @cached_property
+    def labelled(self) -> list[int]:
+        """The yes/no questions."""
+        return [index for index, item in enumerate(self.items) if item.label is not None]
+
     @property
     def baseline(self) -> str | None:
         """Among answers that were read from files, the first file's. A model's run has its controls instead."""
-        return next(iter(self.methods)) if self.benchmark == "judge" else None
+        first, about = next(iter(self.methods.items()))
+        return first if self.benchmark == "judge" or ANSWER_FILE in about else None
 
     def __repr__(self) -> str:
         return f"<Results of {self.benchmark}: {len(self.items):,} questions, by {', '.join(self.methods)}>"
