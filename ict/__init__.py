@@ -1,11 +1,13 @@
 """Make vision-language models hallucinate less, and find out whether it worked."""
 
-from ict.api import ask, download, evaluate, export, fit, load, questions, transfer, write_report
+from ict.api import ask, caption, compare, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
 from ict.methods.base import Attention, Branch, Chat, Method, Step
 from ict.recipes import run
 from ict.runs.workers import verbose
+from ict.scoring.amber import score_amber
 from ict.scoring.files import score_chair, score_mme, score_pope
+from ict.scoring.qa import score_qa
 from ict.steering.artifact import Steering
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "Steering",
     "Step",
     "ask",
+    "caption",
+    "compare",
     "download",
     "evaluate",
     "export",
@@ -24,9 +28,11 @@ __all__ = [
     "load",
     "questions",
     "run",
+    "score_amber",
     "score_chair",
     "score_mme",
     "score_pope",
+    "score_qa",
     "transfer",
     "verbose",
     "write_report",

@@ -276,3 +276,26 @@ def test_a_steering_of_the_residual_stream_adds_to_each_layers_output(model, ask
     )
     with pytest.raises(ict.IctError, match="residual stream" if positions == "all" else "answer positions"):
         ict.export(steering, tmp_path / "out")
+
+
+def test_tuning_keeps_each_methods_best_candidate_and_refuses_shared_photos(model, photos, other_photos, tmp_path):
+    vlm = ict.load(model, dtype="float32")
+    yes, no = vlm.engine.format.yes, vlm.engine.format.no
+
+    def saying(tokens):
+        return {"logits_processor": lambda ids, scores: scores.index_fill(1, torch.tensor(tokens), 99)}
+
+    def evaluate(folder, out, **options):
+        options |= {"model": vlm, "images": folder / "images", "max_new_tokens": 1, "whole_answers": True}
+        return ict.evaluate("pope", folder / "questions.jsonl", out=tmp_path / out, **options)
+
+    candidates = {"mine": [saying([50]), saying(no), saying(yes)], "VCD": [{"contrast": "noise", "weight": 2}]}
+    tuning = evaluate(photos, "tuning", candidates=candidates)
+    assert [row.figures["accuracy"] for row in tuning.rows[2:5]] == [0, 0.5, 0.5]
+    chosen = evaluate(other_photos, "test", candidates=candidates, tuned_on=tmp_path / "tuning").results
+    assert list(chosen.methods)[2:] == [tuning.rows[3].method, "VCD"] and chosen.costs["VCD"] > 0
+    assert "ms a token" in ict.write_report(tmp_path / "test", out=tmp_path / "r.html").read_text()
+    with pytest.raises(ict.IctError, match="used 8 of these photos"):
+        evaluate(photos, "again", candidates=candidates, tuned_on=tmp_path / "tuning")
+    with pytest.raises(ict.IctError, match="no row 'VCD' with these options"):
+        evaluate(other_photos, "other", candidates={"VCD": [{"contrast": "noise"}]}, tuned_on=tmp_path / "tuning")

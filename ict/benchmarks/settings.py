@@ -1,7 +1,7 @@
 """The options that benchmarks share."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,12 @@ class EvalSettings(Output, AskSettings):
     seeds: int = option(3, "How many seeds the random rows of --also use.", ge=1)
     allow_overlap: bool = option(False, "Evaluate even on photos that the steering was fitted on.")
     methods: dict[str, DecodingSettings] = python_option({}, "More rows by name, each with its own decoding options.")
+    candidates: dict[str, Annotated[list[DecodingSettings], Field(min_length=1)]] = python_option(
+        {}, "Methods by name, each with a list of decoding options to choose from. Every one becomes a row."
+    )
+    tuned_on: Path | None = python_option(
+        None, "A run of the candidates on other photos. Only each method's best is run."
+    )
 
 
 class FieldSettings(Settings):
@@ -41,3 +47,21 @@ class FieldSettings(Settings):
 class QuestionFileSettings(FieldSettings, EvalSettings):
     files: Several[Path] = Field(min_length=1, description="Question files: JSON, JSON Lines, parquet or a table.")
     images: Path | None = option(None, "Folder of the photos, unless the files embed them.")
+
+
+class CompareSettings(Output):
+    files: Several[Path] = Field(
+        min_length=3, description="The questions, then two or more answer files. The first of those is the baseline."
+    )
+    reply_field: str | None = option(None, "The field with the replies. Default: found from each file.")
+
+
+class CompareQuestionsSettings(CompareSettings):
+    subset: bool = option(False, "Skip answers to other questions.")
+    id_field: str | None = option(None, "The field with the ids, in each file that has it.")
+    question_field: str | None = option(None, "The question file's field with the questions.")
+    label_field: str | None = option(None, "The question file's field with the true answers.")
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.id_field, None, self.question_field, self.label_field, self.reply_field)

@@ -174,7 +174,7 @@ class Answerer:
             raise IctError("A method must give every chat the same number of branches.")
         with decoder.cost.timing():
             if isinstance(method, Search):
-                with torch.inference_mode(), engine.running():
+                with torch.inference_mode(), engine.running(), engine.packed_weights():
                     results = [method.search(engine, request.queries[0], self.max_new_tokens) for request in requests]
             else:
                 results = generate(engine, requests, decoder.sampler, self.max_new_tokens, on_token)

@@ -62,6 +62,10 @@ class Engine:
             with replaced(changes + evaluating(self.model)), tuning:
                 yield
 
+    def packed_weights(self) -> AbstractContextManager[None]:
+        """A block, inside `running`, in which steps of several rows are faster on a CPU."""
+        return cpu.packed_weights(self.decoder, self.model.get_output_embeddings())
+
     def _check_hooks(self) -> None:
         if is_steered(self.model):
             raise IctError("This model is inside a `steering.apply` block. Leave it, and pass steering= instead.")

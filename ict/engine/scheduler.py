@@ -15,7 +15,6 @@ from ict.engine.runner import NOT_FINITE, Engine
 from ict.engine.step import FAILED, Rows, decode_step, round_up
 from ict.engine.tree import Query
 from ict.errors import IctError
-from ict.models import cpu
 
 CPU_CACHE_BYTES = 2 << 30
 STEPS_BEFORE_PACKING = 8  # on a CPU, packed weights speed up steps of several rows, once there are enough of them
@@ -95,7 +94,7 @@ class Scheduler:
                 if not (self.waiting or self.running):
                     return
                 if step == STEPS_BEFORE_PACKING and self.seats * self.width > 1 and not engine.compiler.enabled:
-                    tuning.enter_context(cpu.packed_weights(engine.decoder, engine.model.get_output_embeddings()))
+                    tuning.enter_context(engine.packed_weights())
                 self._admit()
                 self._record(self._step(), finished, on_token)
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ict.benchmarks import benchmark_named
+from ict.evaluation.groups import photo_groups
 from ict.runs import workers
 from ict.runs.outputs import Destination
 from ict.scoring.intervals import Comparison, Interval
-from ict.scoring.results import GREEDY, INDEX, QUESTIONS, YES_BIAS, Results
+from ict.scoring.results import COSTS, GREEDY, INDEX, QUESTIONS, YES_BIAS, Results
 
 RESAMPLES = 1000
 FEWEST_PHOTOS = 10  # below this, resampling photos says nothing
@@ -33,7 +34,7 @@ def controls_of(results: Results) -> list[str]:
 def compare(results: Results) -> list[Comparison]:
     """One row per method. Every method sees the same resamples, which is what makes the intervals paired."""
     benchmark = benchmark_named(results.benchmark)
-    photo = np.unique([item.photo for item in results.items], return_inverse=True)[1]
+    photo = photo_groups(results.items)
     photos, scorers = int(photo.max()) + 1, {method: benchmark.scorer(results, method) for method in results.methods}
     rows = {
         method: Comparison(method, {"n": len(photo), **scorer(None), **benchmark.counts(results, method)})
@@ -42,8 +43,9 @@ def compare(results: Results) -> list[Comparison]:
     controls = controls_of(results)
     others = [row for method, row in rows.items() if method not in controls]
     if photos < FEWEST_PHOTOS or not controls or not others:
+        units = "separate groups of photos" if any(item.more_photos for item in results.items) else "photos"
         for row in others:
-            why = f"{photos} photos are too few to tell" if controls else "there is no greedy run beside it"
+            why = f"{photos} {units} are too few to tell" if controls else "there is no greedy run beside it"
             row.verdict = f"{row.method} cannot be judged: {why}."
         return list(rows.values())
 
@@ -90,6 +92,8 @@ def conclude(results: Results, out: Destination) -> Evaluation:
                 for name, text in benchmark.files(results, method).items():
                     out.write(folder + name, text)
                 out.write_json(folder + METRICS, metrics[method])
+        if results.costs:
+            out.write_json(COSTS, results.costs)
         out.write_lines(QUESTIONS, (item.to_json() for item in results.items))
         about = {name: getattr(results, name) for name in ("model", "main", "methods", "synonyms")}
         out.write_json(INDEX, about | {"folders": places})
@@ -97,11 +101,12 @@ def conclude(results: Results, out: Destination) -> Evaluation:
 
 
 def _write_answers(results: Results, method: str, out: Destination, folder: str) -> None:
+    remarks = dict(enumerate(benchmark_named(results.benchmark).remarks(results, method)))
     for name, members in results.sets.items():
         rows = []
         for index in members:
             item = results.items[index]
             asked: dict[str, Any] = {"question_id": item.question_id, "image": item.image, "prompt": item.prompt}
-            asked |= {"follow_ups": item.follow_ups} if item.follow_ups else {}
-            rows.append(asked | results.responses[method][index].to_json())
+            asked |= {key: value for key in ("more_images", "history", "follow_ups") if (value := getattr(item, key))}
+            rows.append(asked | results.responses[method][index].to_json() | remarks.get(index, {}))
         out.write_lines(f"{folder}{name}.answers.jsonl", rows)

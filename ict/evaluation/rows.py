@@ -1,6 +1,6 @@
 """Which methods an evaluation runs: the one asked for, its controls, and the rows of `--also`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 from typing import Any, get_args
 
@@ -8,6 +8,7 @@ from ict.benchmarks.settings import EvalSettings
 from ict.decoding.plan import LEVEL_NAMES, Decoding, load_steering
 from ict.decoding.settings import DecodingSettings
 from ict.errors import IctError
+from ict.evaluation.tuning import Tuning, candidate_names
 from ict.methods.contrast import Fusion
 from ict.scoring.results import YES_BIAS
 
@@ -17,7 +18,8 @@ NOISE_STEPS, DOWNSAMPLE_RATIOS = (200, 500, 700, 999), (4, 8, 16, 32, 64)
 class Table:
     """`rows` has the methods by name, controls first. `main` is the name of the one that was asked for."""
 
-    def __init__(self, settings: EvalSettings, benchmark: str, yes_no: bool) -> None:
+    def __init__(self, settings: EvalSettings, benchmark: str, yes_no: bool, photos: Collection[str]) -> None:
+        """`photos` are the hashes of those that will be evaluated."""
         self.settings, self.benchmark = settings, benchmark
         self.rows: dict[str, Decoding] = {}
         self.steering = None if settings.steering is None else load_steering(settings.steering)
@@ -35,6 +37,7 @@ class Table:
             self._add(name=f"downsample by {ratio}", contrast=("downsample",), downsample=ratio)
         for name, method in settings.methods.items():
             self._add(method, name=name)
+        self._add_candidates(photos)
         self.main = self._add(self._asked)
 
     def _add(self, base: DecodingSettings | None = None, seed: int = 0, name: str | None = None, **changes: Any) -> str:
@@ -49,6 +52,17 @@ class Table:
 
     def _add_part(self, part: str | None, seed: int = 0) -> None:
         self._add(seed=seed, steering=self.steering, strength=self._asked.strength, part=part)
+
+    def _add_candidates(self, photos: Collection[str]) -> None:
+        settings = self.settings
+        if settings.tuned_on and not settings.candidates:
+            raise IctError("tuned_on needs candidates.")
+        tuning = Tuning(settings.tuned_on, self.benchmark, photos) if settings.tuned_on else None
+        for method, candidates in settings.candidates.items():
+            named = dict(zip(candidate_names(method, candidates), candidates, strict=True))
+            planned = {name: Decoding(one, settings.seed, self.benchmark) for name, one in named.items()}
+            for name in [tuning.best(planned)] if tuning else named:
+                self._add(named[name], name=name)
 
     def _check_extras(self) -> None:
         for extra in self.settings.also:

@@ -28,12 +28,13 @@ EARLY = 10  # in the first tokens, attention on the image is rewarded instead, a
 
 class OperaConfig(MethodConfig):
     opera: bool = option(False, "Decode by OPERA's beam search.")
+    opera_penalty: float = option(1.0, "The weight of OPERA's penalty.", ge=0)
 
     def label(self) -> str:
         return "OPERA" if self.opera else ""
 
     def build(self, seed: int) -> Method:
-        return Opera()
+        return Opera(penalty=self.opera_penalty)
 
 
 @dataclass(frozen=True)

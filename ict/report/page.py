@@ -46,6 +46,7 @@ def merged(runs: dict[Path, str]) -> list[tuple[Results, dict[Path, str]]]:
             name = method if is_same else f"{method} ({run})"
             if name not in table.methods or about.get("tuned on") == "the calibration photos":
                 table.methods[name], table.responses[name] = about, results.responses[method]
+                table.costs |= {name: results.costs[method]} if method in results.costs else {}
             if method == results.main and method != GREEDY:
                 table.main = name
     return list(groups.values())

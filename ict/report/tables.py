@@ -3,17 +3,18 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ict.benchmarks.base import Benchmark, Column
 from ict.scoring.intervals import Comparison, Interval
-from ict.scoring.results import YES_BIAS
+from ict.scoring.results import YES_BIAS, Results
 
 Table = list[list[str]]  # the header first
 RATES = {
     "accuracy": "accuracy",
     "false_yes": "false yes",
+    "false_no": "false no",
     "precision": "precision",
     "recall": "recall",
     "f1": "F1",
@@ -43,12 +44,13 @@ def figure(name: str, value: Any, percent: bool | None = None, sign: str = "") -
     return f"{round(value * scale, 1) + 0.0:{sign}.1f}"
 
 
-def figures_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table:
+def figures_table(benchmark: Benchmark, rows: Sequence[Comparison], costs: Mapping[str, float] | None = None) -> Table:
     columns = [one for one in benchmark.columns if any(row.figures.get(one.name) is not None for row in rows)]
-    body = [
-        [row.method, *(figure(one.name, row.figures.get(one.name), one.percent) for one in columns)] for row in rows
-    ]
-    return [["method", *(title(column.name) for column in columns)], *body]
+    table = [["method", *(title(column.name) for column in columns), *(["ms a token"] if costs else [])]]
+    for row in rows:
+        cells = [figure(column.name, row.figures.get(column.name), column.percent) for column in columns]
+        table.append([row.method, *cells, *([figure("cost", costs.get(row.method))] if costs else [])])
+    return table
 
 
 def differences_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table:
@@ -65,6 +67,17 @@ def differences_table(benchmark: Benchmark, rows: Sequence[Comparison]) -> Table
                 for line, cell in zip(table, [f"{title(column.name)} vs {control}", *cells], strict=True):
                     line.append(cell)
     return table
+
+
+def breakdown_table(benchmark: Benchmark, results: Results) -> Table:
+    """Every method's accuracy on each file, subtask or category."""
+    found = {method: benchmark.breakdown(results, method) for method in results.methods}
+    parts = {name: figures["n"] for name, figures in found[results.main].items() if "accuracy" in figures}
+    body = [
+        [name, str(count), *(figure("accuracy", one[name]["accuracy"]) for one in found.values())]
+        for name, count in parts.items()
+    ]
+    return [["part", "n", *found], *body] if len(body) > 1 else []
 
 
 def _interval(column: Column, interval: Interval | None) -> str:

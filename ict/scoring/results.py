@@ -12,7 +12,8 @@ from ict.runs.files import read_json, read_text
 from ict.runs.folder import read_record
 
 GREEDY, YES_BIAS = "greedy", "yes-bias"
-INDEX, QUESTIONS = "methods/index.json", "methods/questions.jsonl"
+ANSWER_FILE = "answer file"  # in the description of a method whose answers were read from one
+INDEX, QUESTIONS, COSTS = "methods/index.json", "methods/questions.jsonl", "methods/costs.json"
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,18 @@ class Item:
     question_id: int | str
     image: str
     prompt: str
-    photo: str  # the hash of the photo's bytes
+    photo: str  # the hash of the photo's bytes, or its name where only answer files were read
     path: str
     label: bool | None = None
     objects: list[str] | None = None  # those that the photo shows
     follow_ups: list[str] | None = None
     truth: Any = None  # JSON: whatever else its benchmark's scorer needs
+    more_images: list[str] | None = None  # the names of the photos after the first
+    more_photos: list[str] | None = None  # and their hashes
+    history: list[list[str]] | None = None  # the role and text of each given message before the prompt
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("follow_ups", "truth")
+        optional = ("follow_ups", "truth", "more_images", "more_photos", "history")
         return {name: value for name, value in vars(self).items() if value is not None or name not in optional}
 
 
@@ -75,6 +79,7 @@ class Results:
     methods: dict[str, dict[str, Any]]  # how each answered
     main: str  # the method that was asked for; the others stand beside it
     synonyms: dict[str, list[str]] | None = field(default=None, repr=False)  # for finding objects in captions
+    costs: dict[str, float] = field(default_factory=dict)  # by method, the decoder's milliseconds a token
 
     @cached_property
     def sets(self) -> dict[str, list[int]]:
@@ -83,10 +88,16 @@ class Results:
             members[item.set].append(index)
         return dict(members)
 
+    @cached_property
+    def labelled(self) -> list[int]:
+        """The yes/no questions."""
+        return [index for index, item in enumerate(self.items) if item.label is not None]
+
     @property
     def baseline(self) -> str | None:
         """Among answers that were read from files, the first file's. A model's run has its controls instead."""
-        return next(iter(self.methods)) if self.benchmark == "judge" else None
+        first, about = next(iter(self.methods.items()))
+        return first if self.benchmark == "judge" or ANSWER_FILE in about else None
 
     def __repr__(self) -> str:
         return f"<Results of {self.benchmark}: {len(self.items):,} questions, by {', '.join(self.methods)}>"
@@ -100,6 +111,7 @@ class Results:
             about = read_json(folder / INDEX)
             places = about.pop("folders")
             results = cls(benchmark, items=[Item(**row) for row in _lines(folder / QUESTIONS)], responses={}, **about)
+            results.costs = read_json(folder / COSTS) if (folder / COSTS).exists() else {}
             for method, place in places.items():
                 files = {name: folder / "methods" / place / f"{name}.answers.jsonl" for name in results.sets}
                 rows = {(name, row["question_id"]): row for name, path in files.items() for row in _lines(path)}
