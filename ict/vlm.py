@@ -23,6 +23,11 @@ class VLM(Checkpoint):
     """What `ict.load` returns. `evaluate`, `fit`, `ask`, `transfer` and `export` take it as their `model`."""
 
     @property
+    def geometry(self) -> tuple[int, int, int]:
+        """The decoder's layers, its heads, and a head's width."""
+        return self.engine.geometry
+
+    @property
     def has_adapter(self) -> bool:
         return bool(getattr(self.model, "peft_config", None))
 

@@ -1,4 +1,4 @@
-"""What a decoding method is, and all that one needs. docs/methods.md describes it.
+"""What a decoding method is, and all that one needs. docs/own-method.md describes it.
 
 This package's files import torch only where they run, so that `ict --help` stays quick.
 """
