@@ -16,7 +16,7 @@ from ict.runs import workers
 from ict.runs.files import read_json
 from ict.runs.folder import RECORD, claim, locked, reserve, stage, versions
 from ict.settings import FitSettings, ModelSettings, ProbeSettings
-from ict.steering.artifact import Steering
+from ict.steering.artifact import LEVELS, Steering
 from ict.steering.card import Card, Target
 from ict.steering.finding import FILE
 from ict.training.refine import refine
@@ -29,7 +29,7 @@ def remembered(out: Path, given: dict[str, Any]) -> FitSettings:
     """The options of a single stage: those given now, over those of the stages before it in this folder."""
     earlier = read_json(out / OPTIONS) if (out / OPTIONS).exists() and (out / RECORD).exists() else {}
     options = (earlier if isinstance(earlier, dict) else {}) | given
-    if "images" not in options:
+    if not options.keys() & {"images", "annotations"}:
         raise IctError(f"{out} has no pairs yet. Run `ict pairs --images DIR --out {out}` first.")
     return FitSettings.parse(options | {"out": out})
 
@@ -43,6 +43,8 @@ def fit(settings: FitSettings, until: Stage = "probe") -> Steering | None:
         reserve(out, [FILE, OPTIONS], settings.replace)
         checkpoint = Checkpoint.of(settings.only(ModelSettings)) if settings.model else None
         calibration = calibrate(settings)
+        if settings.beta and not calibration.has_object_level:
+            raise IctError("--beta is the strength of the object level, which needs boxes. Name a --detector for them.")
         inputs = {"photos, labels or prompts": calibration.key, **settings.only(ProbeSettings).model_dump()}
         inputs |= checkpoint.identity if checkpoint else {}
         pairs = stage(out, "pairs", calibration.key)
@@ -69,8 +71,13 @@ def fit(settings: FitSettings, until: Stage = "probe") -> Steering | None:
 
 def _given(settings: FitSettings) -> dict[str, Any]:
     options = settings.model_dump(mode="json", exclude_unset=True, exclude={"out", "replace"})
-    paths = {name: getattr(settings, name) for name in options if isinstance(getattr(settings, name), Path)}
-    return options | {name: str(path.resolve()) for name, path in paths.items()}
+    for name in options:
+        value = getattr(settings, name)
+        if isinstance(value, Path):
+            options[name] = str(value.resolve())
+        elif isinstance(value, tuple):
+            options[name] = [str(path.resolve()) for path in value]
+    return options
 
 
 def target_of(checkpoint: Checkpoint, wording: Wording) -> Target:
@@ -85,7 +92,8 @@ def _probe(store: ActivationStore, calibration: Calibration, checkpoint: Checkpo
     if settings.k and settings.k > layers * heads:
         raise IctError(f"--k is {settings.k}, but this model has {layers * heads} heads.")
     folder = stage(settings.out, "probes", calibration.key, checkpoint.identity)
-    arrays = probe(store, [scene.photo.digest for scene in calibration.train], folder)
+    levels = LEVELS if calibration.has_object_level else LEVELS[:1]
+    arrays = probe(store, [scene.photo.digest for scene in calibration.train], folder, levels)
     card = Card(
         target=target_of(checkpoint, calibration.wording),
         positions=settings.positions or "answer",
@@ -99,7 +107,7 @@ def _probe(store: ActivationStore, calibration: Calibration, checkpoint: Checkpo
         seed=settings.seed,
         fingerprints=[scene.photo.fingerprint for scene in calibration.train + calibration.held_out],
         origin={
-            "labels": "annotations" if settings.annotations else f"model-labelled by {settings.detector}",
+            "labels": calibration.origin,
             "photos": len(calibration.train),
             "held-out photos": len(calibration.held_out),
             "versions": versions(),

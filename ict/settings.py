@@ -104,15 +104,27 @@ class Output(Settings):
 
 
 class PairSettings(Settings):
-    images: Path = Field(description="Folder of calibration photos; subfolders are searched.")
-    annotations: Path | None = option(None, "COCO JSON with the photos' boxes. Without it, a detector labels them.")
+    images: Several[Path] = option((), "Folder of calibration photos; subfolders are searched. Repeatable.")
+    annotations: Several[Path] = option(
+        (),
+        "Labels: COCO JSON, a YOLO folder or its data.yaml, a table of photos and their objects, or rows of image, "
+        "question and answer. Repeatable. Without any, a detector labels the photos.",
+    )
     limit: int | None = option(None, "Use this many photos, drawn by the seed.", ge=1)
-    detector: Name = option("IDEA-Research/grounding-dino-tiny", "Any zero-shot detector of transformers.")
+    detector: Name = option(
+        None,
+        "Any zero-shot detector of transformers. Beside --annotations, it finds the boxes that they lack. "
+        "Default without them: IDEA-Research/grounding-dino-tiny.",
+    )
     vocabulary: Path | None = option(None, "Object names for the detector, one a line. Default: COCO's 80.")
     present_above: float | None = option(None, "Detector score from which an object is present.", gt=0, le=1)
     absent_below: float | None = option(None, "Detector score under which an object is absent.", gt=0, le=1)
     noise_steps: int = option(999, "Diffusion steps of the untrusted views.", ge=1, le=999)
     suffix: str = option(YES_NO_SUFFIX, "Appended to each question exactly as given.", max_length=MAX_PROMPT_CHARACTERS)
+
+    def model_post_init(self, context: Any) -> None:
+        if not (self.images or self.annotations):
+            raise ValueError("images: name a folder of photos with --images")
 
 
 class ProbeSettings(Settings):
@@ -139,8 +151,10 @@ class FitSettings(Output, ProbeSettings, PairSettings, PromptSettings, ModelSett
 
 
 class QuestionSettings(Output):
-    images: Path = Field(description="Folder of photos.")
-    annotations: Path = Field(description="COCO JSON with their objects.")
+    images: Several[Path] = option((), "Folder of photos. Repeatable. A YOLO dataset brings its own.")
+    annotations: Several[Path] = Field(
+        min_length=1, description="Their labels, in any form that fit takes. Repeatable."
+    )
     seed: int = option(0, "Seeds the choice of objects.")
 
 

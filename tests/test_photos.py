@@ -9,13 +9,13 @@ import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from labelled import read_scenes
 from PIL import Image
 from skimage.io import imsave
 
 import ict
 from ict.data import names as names_module
 from ict.data.categories import COCO_NAMES, as_words
-from ict.data.coco import read_scenes
 from ict.data.folder import PhotoFolder
 from ict.data.names import NameIndex
 from ict.data.photos import Photo, read_photo

@@ -12,11 +12,11 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from labelled import read_scenes
 from PIL import Image
 
 import ict
 from ict.data import photos as photos_module
-from ict.data.coco import read_scenes
 from ict.data.folder import PhotoFolder
 from ict.data.mme import SUBTASKS, read_mme
 from ict.data.photos import ORIENTATION, look_alikes, open_photo, read_photo, read_photos

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
-from ict.data.coco import Scene
 from ict.data.objects import COCO_NAMES, with_article
 from ict.data.photos import Photo
+from ict.data.scenes import Scene, merged
 from ict.errors import IctError
 from ict.models.loading import cannot_load, no_progress_bars, pick_device, pick_dtype, revision_of
 from ict.runs import journal
@@ -18,6 +19,7 @@ from ict.runs.files import read_text
 from ict.runs.folder import stage
 from ict.settings import FitSettings
 
+DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-tiny"
 KEPT_BOXES = 20  # per name
 # (present above, absent below). Detectors that score the words of a caption are more generous than OWL's queries.
 THRESHOLDS = {"words": (0.4, 0.2), "queries": (0.15, 0.02)}
@@ -106,9 +108,11 @@ class Detector:
             yield self.names[index], result["scores"][chosen], boxes[chosen]
 
 
-def detect_scenes(photos: Sequence[Photo], settings: FitSettings) -> tuple[list[Scene], dict[str, int]]:
+def detect_scenes(
+    photos: Sequence[Photo], settings: FitSettings, names: list[str] | None = None
+) -> tuple[list[Scene], Counter[str]]:
     """The scenes, and counts of what the detector missed or doubted. Detections are stored with their scores."""
-    names, detector = read_vocabulary(settings.vocabulary), str(settings.detector)
+    names, detector = names or read_vocabulary(settings.vocabulary), settings.detector or DEFAULT_DETECTOR
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
 
@@ -135,4 +139,27 @@ def detect_scenes(photos: Sequence[Photo], settings: FitSettings) -> tuple[list[
         counts["photos in which no object was surely found"] += not boxes
         counts["uncertain labels left out"] += len(names) - len(boxes) - len(absent)
         scenes.append(Scene(photo, boxes, absent))
-    return scenes, dict(+counts)
+    return scenes, +counts
+
+
+def with_detected_boxes(scenes: Sequence[Scene], settings: FitSettings, counts: Counter[str]) -> list[Scene]:
+    """The scenes, with boxes for those that have none.
+
+    Where a photo's objects are labelled, the detector only places them. Where it has only rows, it names them too.
+    """
+    boxed = {}
+    if listed := [scene for scene in scenes if scene.boxes and not scene.has_box]:
+        names = sorted({name for scene in listed for name in scene.boxes})
+        detected, _ = detect_scenes([scene.photo for scene in listed], settings, names)
+        for scene, found in zip(listed, detected, strict=True):
+            boxes = {name: found.boxes.get(name, []) for name in scene.boxes}
+            counts["present objects that the detector did not find"] += sum(not own for own in boxes.values())
+            boxed[scene.photo] = replace(scene, boxes=boxes)
+    if unlisted := [scene for scene in scenes if scene.answered and not (scene.boxes or scene.absent)]:
+        detected, doubts = detect_scenes([scene.photo for scene in unlisted], settings)
+        counts.update(doubts)
+        for scene, found in zip(unlisted, detected, strict=True):
+            denied = {row.subject for row in scene.answered if row.answer is False}
+            boxes = {name: own for name, own in found.boxes.items() if name not in denied}
+            boxed[scene.photo] = merged([scene, replace(found, boxes=boxes)], counts)
+    return [boxed.get(scene.photo, scene) for scene in scenes]

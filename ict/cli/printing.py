@@ -12,7 +12,7 @@ from rich.table import Table as RichTable
 from ict.benchmarks import benchmark_named
 from ict.report.tables import Table, differences_table, figure, figures_table, title
 from ict.runs import workers
-from ict.steering.artifact import LEVELS, Steering
+from ict.steering.artifact import Steering
 
 
 def table(rows: Table) -> None:
@@ -51,7 +51,7 @@ def steering(shown: Steering, heads: bool = False) -> None:
     print("; ".join(f"{key}: {value}" for key, value in card.origin.items() if key != "versions"))
     if card.method in ("ict", "refined"):
         print(f"ICT: K = {card.k}, alpha = {card.alpha:g}, beta = {card.beta:g}, at {card.ict_positions} positions")
-        for level in LEVELS if heads else ():
+        for level in shown.levels if heads else ():
             accuracy = shown.arrays[f"{level}.accuracy"]
             chosen = sorted(zip(*shown.arrays[f"{level}.heads"].nonzero(), strict=True), key=lambda at: -accuracy[at])
             print(
@@ -61,6 +61,8 @@ def steering(shown: Steering, heads: bool = False) -> None:
     if card.held_out:
         print("On the held-out calibration photos, where the settings were also chosen:")
         entries("method", card.held_out, "n false_yes recall accuracy yes_ratio auroc auroc_within_objects")
+        if "open_answers" in card.held_out.get("greedy", {}):
+            entries("method", card.held_out, "open_answers exact_match answer_probability")
     if card.captions:
         entries("captions", card.captions, "invented_objects missed_objects repetition")
 

@@ -1,30 +1,23 @@
-"""Labelled photos, and reading them from COCO or LVIS JSON."""
+"""Labels from COCO or LVIS JSON."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ict.data.categories import as_words
-from ict.data.photos import Box, Photo, PhotoFolder, read_photos
+from ict.data.photos import Box, Photo
+from ict.data.scenes import Entry, LabelSource, Scene
 from ict.data.tables import as_id
 from ict.errors import IctError, refuse
 from ict.runs.files import read_json
 
+COCO = "COCO JSON"
 PLACEHOLDERS = ("background", "n/a", "unlabeled")  # categories that name no object
 FRACTION = 1.001  # the largest coordinate of a box that is given in fractions of the photo
-
-
-@dataclass(frozen=True)
-class Scene:
-    """A photo, what is surely in it and what is surely not."""
-
-    photo: Photo
-    boxes: dict[str, list[Box]]  # a present object may have no usable box
-    absent: list[str]
-    partly_boxed: frozenset[str] = frozenset()  # present objects that may also be outside their boxes
 
 
 @dataclass(frozen=True)
@@ -132,34 +125,13 @@ def parse_instances(path: Path, data: Any) -> Instances:
     return Instances(sorted(set(names.values())), list(images.values()))
 
 
-def read_scenes(
-    path: Path, folder: PhotoFolder, choose: Callable[[list[str]], Sequence[str]] = sorted
-) -> tuple[list[Scene], dict[str, int]]:
-    """The scenes of the photos that are both in the file and in the folder, and counts of what was left out."""
-    instances = parse_instances(path, read_boxes_json(path))
-    found = folder.find_all(image.file_name for image in instances.images)
-    entries = {}
-    for image in instances.images:
-        if name := found.get(image.file_name):
-            if name in entries:
-                raise IctError(f"{path} lists the photo {name} twice.")
-            entries[name] = image
-    if not entries:
-        raise IctError(f"None of the {len(instances.images)} photos that {path} lists is in {folder.root}.")
-    counts = Counter[str]()
-    counts["listed photos that are not in the folder"] = len(instances.images) - len(entries)
-    counts["photos in the folder that are not listed"] = len(folder.paths) - len(entries)
-    scenes, problems = [], []
-    for name, photo in read_photos({name: folder.paths[name] for name in choose(list(entries))}).items():
-        try:
-            scenes.append(_scene(photo, entries[name], instances.names, counts))
-        except ValueError as error:
-            problems.append(f"{name} {error}")
-    refuse(f"The boxes in {path} would not fit these photos:", problems)
-    return scenes, dict(+counts)
+def coco_source(path: Path, data: Any) -> LabelSource:
+    instances = parse_instances(path, data)
+    entries = [Entry(image.file_name, partial(_scene, image, instances.names)) for image in instances.images]
+    return LabelSource(path, COCO, entries, model_labelled=any("score" in item for item in data["annotations"]))
 
 
-def _scene(photo: Photo, image: ListedImage, names: list[str], counts: Counter[str]) -> Scene:
+def _scene(image: ListedImage, names: list[str], photo: Photo, counts: Counter[str]) -> Scene:
     sides = [side for _, bbox in image.objects for side in bbox]
     in_fractions = 0 < max(sides, default=0) <= FRACTION
     if in_fractions and any(x + width > 1.05 or y + height > 1.05 for _, (x, y, width, height) in image.objects):

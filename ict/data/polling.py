@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from ict.data.coco import Scene, read_scenes
+from ict.data.labels import read_labels
 from ict.data.objects import with_article
-from ict.data.photos import Photo, PhotoFolder
+from ict.data.photos import Box, Photo
 from ict.data.questions import SPLITS
+from ict.data.scenes import Scene
 from ict.errors import IctError
 from ict.runs import workers
 from ict.runs.files import digest, lines_text, seed_of
@@ -78,16 +79,28 @@ class Poll:
         return [item for yes, no in zip(present, absent, strict=False) for item in ((yes, True), (no, False))]
 
 
+def _with_subjects(scene: Scene, counts: Counter[str]) -> Scene:
+    """The scene, with its rows that ask whether an object is there as labels of that object."""
+    verdicts = {row.subject: row.answer for row in scene.answered if row.subject}
+    counts["rows left out because they ask about no object's presence"] += sum(not r.subject for r in scene.answered)
+    present: dict[str, list[Box]] = {name: [] for name, is_there in verdicts.items() if is_there}
+    absent = {*scene.absent, *verdicts} - present.keys()
+    return Scene(scene.photo, present | scene.boxes, sorted(absent))
+
+
 def write_questions(settings: QuestionSettings) -> list[Path]:
     """POPE's three splits for the user's own annotated photos."""
     check_folder(settings.out)
-    scenes, counts = read_scenes(settings.annotations, PhotoFolder(settings.images))
+    labels = read_labels(settings.annotations, settings.images)
+    counts = labels.counts
+    scenes = [_with_subjects(scene, counts) for scene in labels.scenes]
     usable = [scene for scene in scenes if scene.boxes and scene.absent]
-    if len(usable) < len(scenes):
-        counts["photos left out for lack of a present and an absent object"] = len(scenes) - len(usable)
-    workers.say_counts(counts)
+    counts["photos left out for lack of a present and an absent object"] = len(scenes) - len(usable)
+    workers.say_counts(+counts)
     if not usable:
-        raise IctError(f"No photo in {settings.annotations} has both a present and an absent object to ask about.")
+        sources = ", ".join(map(str, settings.annotations))
+        raise IctError(f"No photo in {sources} has both a present and an absent object to ask about.")
+    workers.say(f"The questions name their photos by their paths under {labels.root}.")
     poll, files = Poll(scenes), {}
     for split in SPLITS:
         asked = [(scene, *item) for scene in scenes for item in poll.objects(scene, split, settings.seed)]

@@ -60,7 +60,7 @@ class Table:
     def _add_controls(self, yes_no: bool) -> None:
         self._add()
         if self.steering and self.steering.card.method in ("ict", "refined") and yes_no:
-            for part in LEVEL_NAMES:
+            for part in LEVEL_NAMES if "object" in self.steering.levels else ["ict"]:
                 self._add_part(part)
         if self.steering and self._asked.method_configs():
             self._add_part(self._asked.part)

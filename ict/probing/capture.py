@@ -42,7 +42,7 @@ def capture(calibration: Calibration, checkpoint: Checkpoint) -> ActivationStore
     store = ActivationStore(stage(calibration.settings.out, "activations", calibration.key, checkpoint.identity))
     done = store.photos()
     workers.wait()
-    left = [scene for scene in calibration.train if scene.photo.digest not in done]
+    left = [scene for scene in calibration.paired if scene.photo.digest not in done]
     if todo := workers.share(list(batched(left, SCORED_PHOTOS))):
         results = capture_pairs(checkpoint.engine, [[pairs_of(calibration, scene) for scene in one] for one in todo])
         shard: dict[str, Captured] = {}

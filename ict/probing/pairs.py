@@ -11,9 +11,9 @@ from PIL import Image
 
 from ict.calibration.split import Calibration
 from ict.data.chats import Chat
-from ict.data.coco import Scene
 from ict.data.photos import Box
 from ict.data.polling import rng_of
+from ict.data.scenes import Scene
 from ict.data.views import View
 from ict.models.distort import render
 from ict.runs.files import atomic, write_json
@@ -26,7 +26,7 @@ class Pair:
     """One prompt, on the clean photo and on an untrusted view of it."""
 
     level: str
-    name: str  # of the object asked about
+    name: str | None  # of the object asked about; a user's own question may have none
     trusted: Chat
     view: View  # the untrusted one
 
@@ -37,17 +37,22 @@ class Pair:
 
 def pairs_of(calibration: Calibration, scene: Scene) -> list[Pair]:
     """Up to three image-level pairs, which share one noised view, and one object-level pair."""
-    settings = calibration.settings
+    settings, wording, clean = calibration.settings, calibration.wording, View(scene.photo)
 
-    def pair(level: str, name: str, boxes: tuple[Box, ...] | None) -> Pair:
-        view = View(scene.photo, settings.noise_steps, boxes, seed=settings.seed)
-        return Pair(level, name, calibration.wording.presence(View(scene.photo), name), view)
+    def noised(boxes: tuple[Box, ...] | None = None) -> View:
+        return View(scene.photo, settings.noise_steps, boxes, seed=settings.seed)
 
-    names = rng_of(scene.photo, "pairs", settings.seed).sample(list(scene.boxes), len(scene.boxes))
-    pairs = [pair("image", name, None) for name in names[:3]]
-    if boxed := [name for name in names if scene.boxes[name]]:
+    rng = rng_of(scene.photo, "pairs", settings.seed)
+    names = rng.sample(list(scene.boxes), len(scene.boxes))
+    pairs = [Pair("image", name, wording.presence(clean, name), noised()) for name in names]
+    rows = [row for row in scene.answered if row.answer is not False]  # ICT asks about what is there
+    if not (pairs or rows):
+        rows = list(scene.answered)
+    pairs += [Pair("image", row.subject, wording.asking(clean, row), noised()) for row in rng.sample(rows, len(rows))]
+    pairs = list(dict.fromkeys(pairs))[:3]
+    if calibration.has_object_level and (boxed := [name for name in names if scene.boxes[name]]):
         large = max(boxed, key=lambda name: min(_area(scene.boxes[name]), SMALLEST_AREA))
-        pairs.append(pair("object", large, tuple(scene.boxes[large])))
+        pairs.append(Pair("object", large, wording.presence(clean, large), noised(tuple(scene.boxes[large]))))
     return pairs
 
 
@@ -60,14 +65,16 @@ def write_pairs(calibration: Calibration, folder: Path) -> None:
 
     def entry(scene: Scene, pairs: list[Pair]) -> dict[str, Any]:
         listed = [
-            {"level": pair.level, "prompt": pair.trusted.questions[0], "boxes": pair.view.boxes} for pair in pairs
+            {"level": pair.level, "object": pair.name, "prompt": pair.trusted.questions[0], "boxes": pair.view.boxes}
+            for pair in pairs
         ]
         return {"image": scene.photo.name, "digest": scene.photo.digest, "present": scene.boxes, "pairs": listed}
 
-    samples = [(scene, pairs_of(calibration, scene)) for scene in calibration.train[:4]]
+    boxed_first = sorted(calibration.paired, key=lambda scene: not scene.has_box)
+    samples = [(scene, pairs_of(calibration, scene)) for scene in boxed_first[:4]]
     sheet = Image.new("RGB", (3 * 260, len(samples) * 196), "white")
     for row, (scene, pairs) in enumerate(samples):
-        views = [_picture(pairs[0].view), _picture(pairs[-1].view)]
+        views = [_picture(view) for view in dict.fromkeys(pair.view for pair in pairs)]
         for column, image in enumerate([scene.photo.open(), *views]):
             image.thumbnail((256, 192))
             sheet.paste(image, (column * 260 + (260 - image.width) // 2, row * 196 + (196 - image.height) // 2))
@@ -75,7 +82,7 @@ def write_pairs(calibration: Calibration, folder: Path) -> None:
         sheet.save(temporary, "JPEG", quality=85)
     train = [entry(scene, pairs_of(calibration, scene)) for scene in calibration.train]
     held_out = [entry(scene, []) for scene in calibration.held_out]
-    pictured = [pairs[-1].name for _, pairs in samples]
+    pictured = [pairs[-1].name or pairs[-1].trusted.questions[0] for _, pairs in samples]
     write_json(
         folder / "pairs.json",
         {"counts": calibration.counts, "pictured": pictured, "train": train, "held_out": held_out},

@@ -46,7 +46,9 @@ def probe_layer(pairs: Array, photos: Array) -> dict[str, Any]:
     return {"accuracy": accuracy, "loss": loss, "shift": mean_difference(pairs).tolist(), "spread": spread}
 
 
-def probe(store: ActivationStore, photos: Sequence[str], folder: Path) -> dict[str, Array]:
+def probe(
+    store: ActivationStore, photos: Sequence[str], folder: Path, levels: Sequence[str] = LEVELS
+) -> dict[str, Array]:
     """For each level: `accuracy` and `loss` as [layers, heads]; `shift` and `spread` as [layers, heads, width]."""
     layers = range(store.shape()[0])
 
@@ -55,9 +57,9 @@ def probe(store: ActivationStore, photos: Sequence[str], folder: Path) -> dict[s
             for level, layer in todo:
                 yield probe_layer(*store.layer(level, layer, photos))
 
-    done = journal.complete(folder, {f"{level}.{i}": (level, i) for level in LEVELS for i in layers}, work, "Probing")
+    done = journal.complete(folder, {f"{level}.{i}": (level, i) for level in levels for i in layers}, work, "Probing")
     return {
         f"{level}.{name}": np.array([done[f"{level}.{layer}"][name] for layer in layers], dtype=np.float32)
-        for level in LEVELS
+        for level in levels
         for name in ("accuracy", "loss", "shift", "spread")
     }

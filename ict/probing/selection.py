@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 from ict.calibration.split import Calibration
-from ict.calibration.validation import Validation
+from ict.calibration.validation import Validation, with_open_answers
 from ict.engine.checkpoint import Checkpoint
 from ict.runs import journal
 from ict.runs.folder import stage
@@ -15,12 +15,14 @@ from ict.steering.hooks import as_shift
 
 SHARES_OF_HEADS = (1 / 16, 1 / 8, 1 / 4)
 STRENGTHS = (0.0, 0.5, 1.0, 2.0)
+SWEPT_FIGURES = ("accuracy", "auroc", "yes_ratio", "answer_probability")
 
 
-def candidates(settings: ProbeSettings, heads: int) -> list[tuple[int, float, float]]:
+def candidates(settings: ProbeSettings, heads: int, object_level: bool = True) -> list[tuple[int, float, float]]:
     """(K, α, β), weakest first. A value that the user set is the only one on its axis."""
     ks = [settings.k] if settings.k else sorted({max(1, round(share * heads)) for share in SHARES_OF_HEADS})
     alphas, betas = (STRENGTHS if value is None else [value] for value in (settings.alpha, settings.beta))
+    betas = betas if object_level else [0.0]
     grid = [(k, alpha, beta) for k, alpha, beta in product(ks, alphas, betas) if alpha or beta or k == ks[0]]
     return sorted(grid, key=lambda item: item[0] * (abs(item[1]) + abs(item[2])))
 
@@ -28,7 +30,7 @@ def candidates(settings: ProbeSettings, heads: int) -> list[tuple[int, float, fl
 def select(probed: Steering, calibration: Calibration, checkpoint: Checkpoint) -> Steering:
     """The most accurate candidate, and the weakest among equals, with the sweep and the yes-bias on its card."""
     settings, validation = calibration.settings, Validation(calibration)
-    grid = candidates(settings, probed.arrays["image.accuracy"].size)
+    grid = candidates(settings, probed.arrays["image.accuracy"].size, calibration.has_object_level)
     shifts = [as_shift(probed.ict(k, alpha, beta)) if alpha or beta else None for k, alpha, beta in grid]
     inputs = calibration.key, checkpoint.identity, checkpoint.runtime, grid, probed.card.positions
     done = journal.complete(
@@ -37,17 +39,18 @@ def select(probed: Steering, calibration: Calibration, checkpoint: Checkpoint) -
         lambda todo: validation.run(checkpoint.engine, todo, [None, *shifts]),
         "Choosing K and strengths",
     )
-    greedy, *tried = validation.answers(list(done.values()))
-    scores = [answers.metrics() for answers in tried]
-    best = max(range(len(grid)), key=lambda index: scores[index]["accuracy"])
-    assert greedy.margins is not None
-    bias = best_bias(greedy.labels, greedy.margins)
-    biased = replace(greedy, said=(greedy.margins + bias > 0).astype(int))
+    greedy, *tried = validation.outcomes(list(done.values()))
+    scores = [outcome.metrics() for outcome in tried]
+    best = max(range(len(grid)), key=lambda index: with_open_answers(scores[index].get("accuracy"), scores[index]))
+    held_out, bias = {"greedy": greedy.metrics()}, None
+    if len(validation.labels):
+        bias = best_bias(validation.labels, greedy.margins)
+        held_out["yes-bias"] = replace(greedy.yes_no, said=(greedy.margins + bias > 0).astype(int)).metrics()
     return probed.ict(*grid[best]).with_card(
         yes_bias=bias,
-        held_out={"greedy": greedy.metrics(), "yes-bias": biased.metrics(), "ict": scores[best]},
+        held_out=held_out | {"ict": scores[best]},
         sweep=[
-            {"k": k, "alpha": alpha, "beta": beta, **{name: score[name] for name in ("accuracy", "auroc", "yes_ratio")}}
+            {"k": k, "alpha": alpha, "beta": beta, **{name: score[name] for name in SWEPT_FIGURES if name in score}}
             for (k, alpha, beta), score in zip(grid, scores, strict=True)
         ],
     )

@@ -16,7 +16,7 @@ from ict.runs.files import file_digest, read_json
 from ict.runs.folder import read_record
 from ict.scoring.intervals import Comparison
 from ict.scoring.results import YES_BIAS, Results
-from ict.steering.artifact import LEVELS, Steering
+from ict.steering.artifact import Steering
 from ict.steering.finding import FILE
 
 GALLERY, DRAWN = 4, 8  # examples of each kind; methods in one figure
@@ -146,24 +146,31 @@ def fit_section(folder: Path, run: str) -> Section:
         f"The file applies {'the refined shifts' if card.method == 'refined' else 'those'}. "
         f"Run: {run}.",
     )
-    rows = [Comparison(method, scores) for method, scores in card.held_out.items()]
-    section.tables.append(
-        (
-            "On the held-out photos. The settings were chosen there, so this is no test.",
-            tables.figures_table(benchmark_named("pope"), rows),
+    if "object" not in steering.levels:
+        section.notes.append("The labels had too few boxes, so there is no object level.")
+    scored, caveat = card.held_out["greedy"], "The settings were chosen there, so this is no test."
+    if "accuracy" in scored:
+        rows = [Comparison(method, scores) for method, scores in card.held_out.items()]
+        section.tables.append(
+            (f"On the held-out photos. {caveat}", tables.figures_table(benchmark_named("pope"), rows))
         )
-    )
+    if "open_answers" in scored:
+        columns = ("exact_match", "answer_probability")
+        table = [["method", *map(tables.title, columns)]]
+        for method, scores in card.held_out.items():
+            table += [[method, *(figure(name, scores[name]) for name in columns)]] if "open_answers" in scores else []
+        section.tables.append((f"On {scored['open_answers']:,} open questions about held-out photos. {caveat}", table))
     if (pairs / "pairs.jpg").exists():
         names = ", ".join(read_json(pairs / "pairs.json")["pictured"])
         picture = figures.embedded((pairs / "pairs.jpg").read_bytes(), "jpeg")
-        section.figures.append(
-            (f"Trusted, image-level and object-level views. Objects, from the top: {names}.", picture)
-        )
+        views = ", ".join(f"{level}-level" for level in steering.levels)
+        section.figures.append((f"Views: trusted, {views}. Asked about, from the top: {names}.", picture))
     section.figures += [
         (f"Probes of the {level} level. Dots mark the heads that ICT shifts.", figures.heat_map(steering, level))
-        for level in LEVELS
+        for level in steering.levels
     ]
-    for name in ("accuracy", "auroc"):
+    measured = [name for name, value in scored.items() if value is not None]
+    for name in (name for name in ("accuracy", "auroc", "answer_probability") if name in measured):
         section.figures.append(
             (
                 f"Held-out {tables.title(name)} in percent, over K and the strengths.",
@@ -173,7 +180,8 @@ def fit_section(folder: Path, run: str) -> Section:
     if epochs := card.refinement:
         series = {
             tables.title(name): [(i, epoch[name] or 0) for i, epoch in enumerate(epochs, 1)]
-            for name in ("accuracy", "auroc", "auroc_within_objects")
+            for name in ("accuracy", "auroc", "auroc_within_objects", "answer_probability")
+            if name in measured
         }
         section.figures.append(("Refinement, on the held-out photos.", figures.curves(series, "epoch")))
     return section

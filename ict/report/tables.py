@@ -23,6 +23,8 @@ RATES = {
     "false_yes_at_70_recall": "false yes at 70% recall",
     "official_accuracy": "accuracy, official rule",
     "official_f1": "F1, official rule",
+    "exact_match": "exact match",
+    "answer_probability": "answer probability",
     "chair_s": "CHAIR_s",
     "chair_i": "CHAIR_i",
     "invented_objects": "invents an object",

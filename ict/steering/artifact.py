@@ -103,8 +103,13 @@ class Steering:
         """What `apply` adds to each head's output: [layers, heads, width]."""
         if "final.shift" in self.arrays:
             return self.arrays["final.shift"]
-        image, objects = (self.arrays[f"{level}.heads"][..., None] * self.arrays[f"{level}.shift"] for level in LEVELS)
-        return (self.card.alpha or 0.0) * image + (self.card.beta or 0.0) * objects  # Eq. 8
+        image, *objects = (self.arrays[f"{one}.heads"][..., None] * self.arrays[f"{one}.shift"] for one in self.levels)
+        return (self.card.alpha or 0.0) * image + (self.card.beta or 0.0) * sum(objects)  # Eq. 8
+
+    @property
+    def levels(self) -> list[str]:
+        """The ICT levels that it has. A fit without boxes has no object level."""
+        return [level for level in LEVELS if f"{level}.shift" in self.arrays]
 
     def gains(self) -> Array | None:
         """Each head's output is multiplied by 1 + gain before the shift: the same shape, or None."""
@@ -181,7 +186,7 @@ class Steering:
         given = {name: value for name, value in {"k": k, "alpha": alpha, "beta": beta}.items() if value is not None}
         card = self.with_card(method="ict", positions=self.card.ict_positions, **given).card
         arrays = {name: array for name, array in self.arrays.items() if not name.startswith("final.")}
-        for level in LEVELS:
+        for level in self.levels:
             arrays[f"{level}.heads"] = top_heads(arrays[f"{level}.accuracy"], arrays[f"{level}.loss"], card.k or 0)
         return Steering(card, arrays)
 
@@ -193,6 +198,8 @@ class Steering:
             return self
         if name == "none":
             return None
+        if name == "object" and self.levels == ["image"]:
+            raise IctError("This steering was fitted without boxes, so it has no object level.")
         if name in ("ict", *LEVELS):
             return self.ict(alpha=0.0 if name == "object" else None, beta=0.0 if name == "image" else None)
         if name not in ("random-heads", "random-directions"):
@@ -201,7 +208,7 @@ class Steering:
         kept = {key: getattr(self.card, key) for key in ("positions", "alpha", "beta", "suffix", "fingerprints")}
         card = Card(target=self.card.target, method=name, seed=seed, **kept)
         if name == "random-heads" and self.card.method == "ict":  # other heads, each with its own mean difference
-            masks = {f"{level}.heads": self.arrays[f"{level}.heads"] for level in LEVELS}
+            masks = {f"{level}.heads": self.arrays[f"{level}.heads"] for level in self.levels}
             return Steering(card, {**self.arrays, **random_masks(masks, seed)})
         return Steering(card, randomised(self._applied(), name, seed))
 

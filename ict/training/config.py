@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from ict.training.answered import AnsweredQuestions
 from ict.training.captions import Captions
 from ict.training.crops import Crops
 from ict.training.examples import Source
 from ict.training.other_questions import OtherQuestions
 from ict.training.presence import Presence
 
-SOURCES: tuple[Source, ...] = (Presence(), OtherQuestions(), Captions())
+SOURCES: tuple[Source, ...] = (Presence(), OtherQuestions(), Captions(), AnsweredQuestions())
 
 
 @dataclass(frozen=True)

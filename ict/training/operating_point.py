@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ict.calibration.validation import Validation
-from ict.data.views import View
 from ict.engine.runner import Engine
 from ict.models.heads import Shift
 from ict.training.examples import Example, Loss
@@ -25,22 +24,17 @@ class Margin:
 
 
 def balanced(gradients: Gradients, validation: Validation, shift: Shift, spread: Tensor, median: float) -> Shift:
-    """The shift, changed so that it says yes to half the held-out questions, of which half are true.
+    """The shift, changed so that it says yes to as many held-out questions as are true.
 
-    `median` is their margin's now. Only the last layer changes, along the margin's gradient. That moves yes against
-    no, and little else.
+    `median` is the margin now that so many exceed. Only the last layer changes, along the margin's gradient.
+    That moves yes against no, and little else.
     """
 
     def moved(by: Tensor) -> Shift:
         return replace(shift, add=torch.cat([shift.add[:-1], shift.add[-1:] + by * spread[-1]]))
 
-    views = [
-        [
-            Example(validation.wording.presence(View(scene.photo), name), Margin())
-            for name, _ in validation.asked[scene.photo.digest][:2]
-        ]
-        for scene in validation.scenes[:PHOTOS]
-    ]
+    photos = [asked for asked in validation.asked.values() if asked][:PHOTOS]
+    views = [[Example(question.chat, Margin()) for question in asked[:2]] for asked in photos]
     (prompts,) = gradients.engine.prompts([[example.chat for examples in views for example in examples]])
     step = torch.zeros_like(spread[-1], requires_grad=True)
     slope = gradients(views, prompts, lambda: moved(step), step)[0] / sum(map(len, views))

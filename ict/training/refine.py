@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ict.calibration.split import Calibration
-from ict.calibration.validation import Validation
+from ict.calibration.validation import Validation, with_open_answers
 from ict.engine.checkpoint import Checkpoint
 from ict.models.heads import Shift
 from ict.runs import workers
@@ -27,8 +26,10 @@ PATIENCE = 2  # epochs in a row that are not kept, after which training stops
 
 def merit(figures: Figures) -> float:
     """Telling present from absent, which no yes-bias changes. Within objects, no prior about them does either."""
-    pooled = figures["auroc"] or 0.0
-    return (pooled + (figures["auroc_within_objects"] or pooled)) / 2
+    pooled = figures.get("auroc")
+    if pooled is None:  # the yes/no questions, if any, all have one answer
+        return with_open_answers(figures.get("accuracy"), figures)
+    return with_open_answers((pooled + (figures["auroc_within_objects"] or pooled)) / 2, figures)
 
 
 def train(trainer: Trainer, validation: Validation) -> Shift | None:
@@ -39,15 +40,14 @@ def train(trainer: Trainer, validation: Validation) -> Shift | None:
         if len(progress.epochs) - 1 - last_kept >= PATIENCE:
             break
         trainer.run_epoch()
-        answers = validation.validate(trainer.data.engine, trainer.shift(trainer.values.detach()))
-        assert answers.margins is not None
-        figures = answers.metrics() | {"drift": progress.drift, "median_margin": float(np.median(answers.margins))}
+        outcome = validation.validate(trainer.data.engine, trainer.shift(trainer.values.detach()))
+        figures = outcome.metrics() | {"drift": progress.drift, "median_margin": outcome.balancing_margin}
         no_worse = all(merit(figures) >= merit(other) - config.tolerance for other in progress.epochs)
         trainer.end_epoch(figures, keep=no_worse and progress.drift <= config.max_drift)
     if progress.best is None:
         return None
-    median = progress.epochs[progress.best]["median_margin"] or 0.0
-    return balanced(trainer.gradients, validation, trainer.shift(trainer.best), trainer.spread, median)
+    shift, margin = trainer.shift(trainer.best), progress.epochs[progress.best]["median_margin"]
+    return shift if margin is None else balanced(trainer.gradients, validation, shift, trainer.spread, margin)
 
 
 def training_data(calibration: Calibration, checkpoint: Checkpoint) -> TrainingData:
@@ -83,5 +83,5 @@ def refine(ict: Steering, calibration: Calibration, checkpoint: Checkpoint) -> S
 
 
 def _wins(refined: Figures, greedy: Figures, ict: Figures) -> bool:
-    as_accurate = (refined["accuracy"] or 0) >= (greedy["accuracy"] or 0)
+    as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0)
     return as_accurate and merit(refined) > max(merit(greedy), merit(ict))
