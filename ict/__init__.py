@@ -2,6 +2,7 @@
 
 from ict.api import ask, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
+from ict.probing.activations import load_activations
 from ict.recipes import run
 from ict.runs.workers import verbose
 from ict.scoring.files import score_chair, score_mme, score_pope
@@ -16,6 +17,7 @@ __all__ = [
     "export",
     "fit",
     "load",
+    "load_activations",
     "questions",
     "run",
     "score_chair",
