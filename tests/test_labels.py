@@ -208,7 +208,7 @@ def test_a_count_is_not_a_yes_and_a_table_may_hold_its_photos(photos, tmp_path):
 def test_sources_keep_their_own_absences_and_conflicts_are_settled_and_counted(photos, tmp_path, stderr):
     rows = [
         "photo0.png,Is there a dog in the image?,no",  # against the first table
-        "photo0.png,Is there a van in the image?,yes",  # against the second one's omission
+        "photo0.png,Is there a\xa0van in the image?,yes",  # against the second one's omission
         "photo0.png,Is there a dog in the image on the left?,no",
         "photo1.png,Is it day?,yes",
         "photo1.png,Is it day?,no",

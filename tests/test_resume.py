@@ -128,7 +128,7 @@ def test_a_second_run_on_one_folder_is_refused_without_a_traceback(photos, tmp_p
     ]
     with locked(tmp_path):
         result = subprocess.run([sys.executable, "-m", "ict", *arguments], capture_output=True, text=True)
-    assert result.returncode == 2 and result.stderr.startswith("Error: Another run is writing")
+    assert result.returncode == 2 and result.stderr.splitlines()[-1].startswith("Error: Another run is writing")
 
 
 def test_two_processes_resume_one_processs_work_and_match_it(fit_options, other_photos, unbroken, tmp_path):

@@ -136,7 +136,7 @@ def _boxed_and_absent(scenes: Sequence[Scene], counts: Counter[str]) -> list[Sce
 
 def _say_what_is_used(calibration: Calibration) -> None:
     train, settings = calibration.train, calibration.settings
-    if unboxed := sum(not scene.has_box for scene in train):
+    if unboxed := sum(not scene.has_box for scene in calibration.paired):
         advice = "" if settings.detector else " A detector can find boxes: name one with --detector."
         level = "no object-level pairs" if calibration.has_object_level else "the object level is left out"
         workers.say(

@@ -41,6 +41,10 @@ class LabelTable:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.cells if name))
 
+    @property
+    def listing(self) -> str:
+        return ", ".join(self.filled(self.columns))
+
     def texts(self, column: str) -> list[str]:
         return [text for row in self.rows if (text := row.text(column))]
 
@@ -77,14 +81,14 @@ def read_table(path: Path) -> LabelSource:
     table = LabelTable(path, unpack_photos(read_rows(path, {*KNOWN, *PHOTOS, *OBJECTS})))
     images, answers = table.filled(PHOTOS), table.filled(ANSWERS)
     if not images:
-        raise IctError(f"{path} has no column `image` that names the photos. It has: {', '.join(table.columns)}.")
+        raise IctError(f"{path} has no column `image` that names the photos. Its filled columns are: {table.listing}.")
     questions = [name for name in table.filled(QUESTIONS) if name != "text" or any(map(is_prompt, table.texts(name)))]
     if not questions:
         return _read_objects(table, images[0])
     if table.filled(["objects"]):
         raise IctError(f"{path} has both {questions[0]!r} and 'objects'. Give questions and objects a file each.")
     if not answers:
-        raise IctError(f"{path} has questions but no column `answer`. It has: {', '.join(table.columns)}.")
+        raise IctError(f"{path} has questions but no column `answer`. Its filled columns are: {table.listing}.")
     return _read_questions(table, images[0], table.one("question", questions), table.one("answer", answers))
 
 
@@ -108,11 +112,11 @@ def _read_questions(table: LabelTable, image: str, question: str, answer: str) -
         asked = parse_question(row, 0, fields, labelled=False, photos=True)
         if asked.follow_ups or isinstance(value, list | dict):
             raise ValueError("a row must have one question and one answer; give each its own row")
-        text = str(as_id(value))
+        wording, text = (str(one).replace("\N{NO-BREAK SPACE}", " ") for one in (asked.text, as_id(value)))
         verdict = parse_label(text)
         may_be_text = text.rstrip(".").lower() in ("0", "1", "y", "n") and not only_verdicts  # a count or a letter
-        is_count = text.isdigit() and asked.text.lower().startswith("how many")
-        return AnsweredQuestion(asked.text, text if verdict is None or may_be_text or is_count else verdict)
+        is_count = text.isdigit() and wording.lower().startswith("how many")
+        return AnsweredQuestion(wording, text if verdict is None or may_be_text or is_count else verdict)
 
     entries = [
         _entry(photo, partial(Scene, boxes={}, absent=[], answered=tuple(rows)))
@@ -142,7 +146,7 @@ def _object_reader(table: LabelTable) -> tuple[Callable[[TableRow], Verdicts | N
         if not others or not all(map(table.holds_verdicts, others)) or set(others) & {*OBJECTS, *VERDICTS}:
             raise IctError(
                 f"{table.path} needs a column `objects`, the columns `question` and `answer`, or a column of 1 and 0 "
-                f"for each object. It has: {', '.join(table.columns)}."
+                f"for each object. Its filled columns are: {table.listing}."
             )
         workers.say(f"Reading {table.path}: each of {len(others)} columns says whether its object is present.")
         return lambda row: {name: bool(parse_label(row.text(name))) for name in others if row.text(name)}, False

@@ -11,6 +11,7 @@ from ict.data.photos import Box, Photo
 from ict.data.scenes import Entry, LabelSource, Scene
 from ict.data.yolo_layout import Classes, Layout
 from ict.errors import IctError, refuse
+from ict.runs import workers
 from ict.runs.files import read_text
 
 YOLO = "YOLO labels"
@@ -88,6 +89,7 @@ def read_yolo(path: Path) -> LabelSource:
     # A class that no file uses may never have been looked for: labelImg, for one, lists its sample classes.
     used = {one.name for found in instances.values() for one in found}
     lists = {file.classes.path: set(file.classes.names.values()) for file in files}
+    workers.say(f"Reading {path}: class names from {', '.join(map(str, lists))}.")
     labelled = {place: sorted(names & used) for place, names in lists.items()}
     unused = {name for names in lists.values() for name in names - used}
     entries = [

@@ -10,8 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ict.data.categories import as_words
 from ict.data.names import SUFFIXES
 from ict.errors import IctError
@@ -44,6 +42,8 @@ def may_list_classes(path: Path) -> bool:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
     try:
         data = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
