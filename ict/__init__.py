@@ -3,6 +3,7 @@
 from ict.api import ask, caption, compare, download, evaluate, export, fit, load, questions, transfer, write_report
 from ict.errors import IctError
 from ict.methods.base import Attention, Branch, Chat, Method, Step
+from ict.probing.activations import load_activations
 from ict.recipes import run
 from ict.runs.workers import verbose
 from ict.scoring.amber import score_amber
@@ -26,6 +27,7 @@ __all__ = [
     "export",
     "fit",
     "load",
+    "load_activations",
     "questions",
     "run",
     "score_amber",

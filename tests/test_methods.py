@@ -15,8 +15,7 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import ict
-from ict.data.coco import read_scenes
-from ict.data.folder import PhotoFolder
+from ict.data.labels import read_labels
 from ict.data.polling import Poll, drawn
 from ict.decoding.own_code import code_digest
 from ict.methods import vti
@@ -106,7 +105,7 @@ def test_deco_equals_a_naive_version(deep, asked):
 
 def test_vti_equals_a_naive_version(model, asked, other_photos):
     stock, images, annotations = stock_of(model), other_photos / "images", other_photos / "instances.json"
-    scenes = read_scenes(annotations, PhotoFolder(images), lambda names: drawn(names, 0, 4))[0]
+    scenes = read_labels([annotations], [images], lambda names: drawn(names, 0, 4)).scenes
     tower, decoder = stock.model.model.vision_tower.encoder.layers, stock.model.get_decoder().layers
     generator, visual, textual = torch.Generator().manual_seed(0), [], []
 

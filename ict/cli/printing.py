@@ -15,7 +15,7 @@ from ict.errors import SHOWN
 from ict.evaluation.caption_files import Captions, skipped_file
 from ict.report.tables import Table, differences_table, figure, figures_table, title
 from ict.runs import workers
-from ict.steering.artifact import LEVELS, Steering
+from ict.steering.artifact import Steering
 
 PART_FIGURES = "n score false_yes false_no recall accuracy precision f1 yes_ratio auroc unparsed near_misses"
 
@@ -56,7 +56,7 @@ def steering(shown: Steering, heads: bool = False) -> None:
     print("; ".join(f"{key}: {value}" for key, value in card.origin.items() if key != "versions"))
     if card.method in ("ict", "refined"):
         print(f"ICT: K = {card.k}, alpha = {card.alpha:g}, beta = {card.beta:g}, at {card.ict_positions} positions")
-        for level in LEVELS if heads else ():
+        for level in shown.levels if heads else ():
             accuracy = shown.arrays[f"{level}.accuracy"]
             chosen = sorted(zip(*shown.arrays[f"{level}.heads"].nonzero(), strict=True), key=lambda at: -accuracy[at])
             print(
@@ -66,6 +66,8 @@ def steering(shown: Steering, heads: bool = False) -> None:
     if card.held_out:
         print("On the held-out calibration photos, where the settings were also chosen:")
         entries("method", card.held_out, "n false_yes recall accuracy yes_ratio auroc auroc_within_objects")
+        if "open_answers" in card.held_out.get("greedy", {}):
+            entries("method", card.held_out, "open_answers exact_match answer_probability")
     if card.captions:
         entries("captions", card.captions, "invented_objects missed_objects repetition")
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import model_validator
 
-from ict.data.coco import Scene, read_scenes
-from ict.data.folder import PhotoFolder
+from ict.data.labels import read_labels
 from ict.data.objects import with_article
 from ict.data.polling import Poll, drawn
+from ict.data.scenes import Scene
 from ict.errors import IctError
 from ict.methods.base import Chat, Method, MethodConfig, option
 from ict.runs.cache import DiskCache
@@ -28,7 +28,7 @@ MASKED = 0.99  # of the patches, in each masked copy of a photo
 
 class VtiConfig(MethodConfig):
     vti: Path | None = option(None, "Decode by VTI, with directions from the calibration photos in this folder.")
-    vti_annotations: Path | None = option(None, "COCO JSON with those photos' objects.")
+    vti_annotations: Path | None = option(None, "Those photos' objects: COCO JSON, a YOLO folder or a table.")
     vti_vision: float = option(0.9, "VTI's strength in the vision tower.")
     vti_text: float = option(0.9, "VTI's strength in the decoder.")
     vti_photos: int = option(70, "How many photos VTI's directions are made from.", ge=2)
@@ -99,7 +99,7 @@ class Vti(Method):
         config = self.config
         assert config.vti and config.vti_annotations
         choose = partial(drawn, seed=self.seed, limit=config.vti_photos)
-        found = read_scenes(config.vti_annotations, PhotoFolder(config.vti), choose)[0]
+        found = read_labels([config.vti_annotations], [config.vti], choose).scenes
         scenes = [scene for scene in found if scene.boxes and scene.absent]
         if len(scenes) < 2:
             raise IctError(f"VTI needs two photos with a present and an absent object; {config.vti} has {len(scenes)}.")

@@ -158,9 +158,11 @@ def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor, gelu: str = "
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "gelu" if gelu else "none", [], gelu)
 
 
-def _packing(parts: Sequence[nn.Module]) -> list[tuple[Any, str, Any]]:
+def _packing(parts: Sequence[Any]) -> list[tuple[Any, str, Any]]:
     """Changes that give linear layers a copy of their weights in oneDNN's layout, which it otherwise makes anew."""
-    linears = [one for part in parts for one in part.modules() if is_plain(one) and _has_fast_products(one.weight)]
+    linears: list[Any] = [
+        one for part in parts for one in part.modules() if is_plain(one) and _has_fast_products(one.weight)
+    ]
     if sum(linear.weight.nbytes for linear in linears) > MAX_PACKED_BYTES:
         return []
     packed = [torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TOKENS_IN_CACHE) for linear in linears]
