@@ -18,9 +18,9 @@ import ict
 from ict import fitting
 from ict.calibration.split import calibrate
 from ict.calibration.validation import Validation
-from ict.data.coco import Scene
 from ict.data.objects import Lexicon
 from ict.data.photos import read_photo
+from ict.data.scenes import Scene
 from ict.engine.scheduler import Generation
 from ict.models.distort import render, stencil
 from ict.scoring.yes_no import Answers

@@ -9,9 +9,10 @@ from pathlib import Path
 from ict.calibration.detect import DEFAULT_DETECTOR, detect_scenes, with_detected_boxes
 from ict.data.chats import Chat
 from ict.data.coco import COCO
+from ict.data.folder import PhotoFolder
 from ict.data.folders import PhotoFolders
 from ict.data.labels import Choose, read_labels
-from ict.data.photos import PhotoFolder, read_photos
+from ict.data.photos import read_photos
 from ict.data.polling import Poll, drawn, question_about
 from ict.data.prompts import with_instruction
 from ict.data.scenes import AnsweredQuestion, Scene, merged

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ict.data.coco import COCO, coco_source, read_boxes_json
+from ict.data.folder import PhotoFolder
 from ict.data.folders import PhotoFolders
 from ict.data.label_tables import read_table
-from ict.data.photos import PhotoFolder, read_photos
+from ict.data.photos import read_photos
 from ict.data.scenes import Entry, LabelSource, Scene, merged
 from ict.data.yolo import YOLO, read_yolo
 from ict.data.yolo_layout import may_list_classes

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from ict.data.folder import PhotoFolder as PhotoFolder
 from ict.data.pixels import as_shown, open_bytes
 from ict.errors import IctError, refuse
 from ict.runs.files import bytes_digest

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ict.data.chats import Chat
-from ict.data.coco import Scene
 from ict.data.objects import Lexicon
 from ict.data.polling import rng_of
+from ict.data.scenes import Scene
 from ict.data.views import View
 from ict.decoding.sampling import GREEDY_SAMPLER
 from ict.engine.runner import Engine

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from ict.data.coco import Scene
 from ict.data.photos import Box
+from ict.data.scenes import Scene
 from ict.data.views import View
 
 

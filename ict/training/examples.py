@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ict.calibration.split import Wording
 from ict.data.chats import Chat
-from ict.data.coco import Scene
+from ict.data.scenes import Scene
 from ict.data.views import View
 from ict.engine.runner import Engine
 

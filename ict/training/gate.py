@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ict.data.coco import Scene
 from ict.data.objects import Lexicon
+from ict.data.scenes import Scene
 from ict.data.views import View
 from ict.decoding.sampling import GREEDY_SAMPLER
 from ict.engine.scheduler import Request, generate

@@ -7,9 +7,9 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ict.data.coco import Scene
 from ict.data.objects import with_article
 from ict.data.polling import rng_of
+from ict.data.scenes import Scene
 from ict.data.views import View
 from ict.decoding.answering import SCORED_PHOTOS
 from ict.engine.tree import Query

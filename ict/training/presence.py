@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ict.data.coco import Scene
 from ict.data.objects import with_article
 from ict.data.polling import Poll
+from ict.data.scenes import Scene
 from ict.training.examples import Draw, Example, Sample, Teacher, TrainingData, YesNo
 
 MOST_PRESENT = 5

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ict.data.coco import Scene
 from ict.data.photos import Photo
+from ict.data.scenes import Scene
 from ict.models.heads import Shift
 from ict.training.config import TrainingConfig
 from ict.training.examples import Teacher, TrainingData, yes_probability
