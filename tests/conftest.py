@@ -32,6 +32,25 @@ def stderr(capsys):
         yield lambda: capsys.readouterr().err
 
 
+@pytest.fixture
+def no_float64_on_the_device():
+    """Apple's GPUs have none, so a tensor must come from `.cpu()` before `.double()`. Gives the count of such calls."""
+
+    class Guard(torch.overrides.TorchFunctionMode):
+        on_host, conversions = None, 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.double:
+                assert args[0] is self.on_host, "float64 on the device"
+                self.conversions += 1
+            result = function(*args, **kwargs or {})
+            self.on_host = result if function is torch.Tensor.cpu else None
+            return result
+
+    with Guard() as guard:
+        yield lambda: guard.conversions
+
+
 @pytest.fixture(scope="session")
 def data():
     if "ICT_TEST_DATA" not in os.environ:

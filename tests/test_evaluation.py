@@ -140,7 +140,7 @@ def test_a_report_has_every_benchmark_control_and_analysis(fitted, other_photos,
         "revised wrongly",
         "Jaccard",
         "by its strength",
-        "Trusted",
+        "Views: trusted",
     )
     assert all(part in page for part in parts) and "http" not in page.replace("http-equiv", "").split("base64")[0]
 

@@ -147,7 +147,7 @@ def test_non_finite_activations_are_reported(fit_options, tmp_path):
         ict.fit(**fit_options | {"model": folder}, out=tmp_path / "run")
 
 
-def test_grounding_dino_scores_each_name_on_its_own_tokens(photos, tmp_path):
+def test_grounding_dino_scores_each_name_on_its_own_tokens(photos, tmp_path, no_float64_on_the_device):
     words = [f"[unused{i}]" for i in range(1030)]
     words[0], words[100:103], words[1012], words[1029] = "[PAD]", ["[UNK]", "[CLS]", "[SEP]"], ".", "?"
     tokenizer = hf.BertTokenizer(vocab={word: i for i, word in enumerate([*words, "dog", "hot", "cat", "[MASK]"])})
@@ -173,6 +173,7 @@ def test_grounding_dino_scores_each_name_on_its_own_tokens(photos, tmp_path):
     output = detector.model(**inputs)
     scores = output.logits[0, :, 3:5].sigmoid().mean(1)
     (stock,) = detector.processor.post_process_grounded_object_detection(output, inputs["input_ids"], threshold=-1)
+    assert no_float64_on_the_device() == 3
     assert list(found) == ["Dog", "hot dog", "cat"]  # the last did not fit in the first caption
     assert found["hot dog"][0] == pytest.approx(
         [scores.max().item(), *stock["boxes"][scores.argmax()].clamp(0, 1).tolist()], abs=1e-3

@@ -83,6 +83,11 @@ def test_the_gradient_equals_finite_differences_of_stock_passes_however_memory_d
     assert all(weight.requires_grad and weight.grad is None for weight in engine.model.parameters())
 
 
+def test_reference_outputs_need_no_float64_on_the_device(trainer, no_float64_on_the_device):
+    Captions(length=4).prepare(trainer.data)
+    assert no_float64_on_the_device() == len(trainer.data.scenes)
+
+
 def test_stored_training_is_keyed_by_every_value_of_its_config(trainer):
     changes = [
         {},
