@@ -58,3 +58,15 @@ def by_formula(model, shifts, gains, start=0):
 @torch.no_grad()
 def logits_of(model, inputs):
     return model(**inputs).logits
+
+
+class Int8Linear(torch.nn.Module):
+    """Like a quantiser's layer: no float weight to read."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.in_features, self.scale = linear.in_features, linear.weight.detach().abs().max() / 127
+        self.weight = torch.nn.Parameter((linear.weight / self.scale).round().to(torch.int8), requires_grad=False)
+
+    def forward(self, x):
+        return x @ (self.weight * self.scale).T

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from stock import CLOSE, PHOTO, by_formula, inputs_for, load, logits_of, output_projections, random_arrays
+from stock import CLOSE, PHOTO, Int8Linear, by_formula, inputs_for, load, logits_of, output_projections, random_arrays
 from torch.testing import assert_close
 
 from ict import IctError, Steering
@@ -313,18 +313,6 @@ def test_an_offloaded_model_is_steered_and_its_weights_are_checked(model, stock,
         assert_close(logits_of(spread, inputs)[0, -1:], expected_logits(stock, steering, inputs), **CLOSE)
     stock.get_decoder().layers[1].mlp.down_proj.weight.data *= 1.1
     assert_refused(steering_for(stock), spread)
-
-
-class Int8Linear(torch.nn.Module):
-    """Like a quantiser's layer: no float weight to read."""
-
-    def __init__(self, linear):
-        super().__init__()
-        self.in_features, self.scale = linear.in_features, linear.weight.detach().abs().max() / 127
-        self.weight = torch.nn.Parameter((linear.weight / self.scale).round().to(torch.int8), requires_grad=False)
-
-    def forward(self, x):
-        return x @ (self.weight * self.scale).T
 
 
 @pytest.mark.parametrize("declared", [False, True])

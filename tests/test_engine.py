@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from naive import Stock, chat_about, checkpoint_of, queries_for, random_steering, stock_of
 from PIL import Image
+from stock import Int8Linear
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -176,6 +177,16 @@ def test_a_model_with_an_adapter_is_run_as_it_is_and_left_as_it_was(model, paths
     with adapted.disable_adapter():  # cached image features would be the adapter's
         assert mine.generate([chat(paths[0])], max_new_tokens=8) == base and mine.identity != identity
     assert stock.model.config.text_config._attn_implementation == "sdpa" and mine.identity == identity
+
+
+def test_a_quantised_model_gives_its_own_stock_answers(model, paths):
+    stock = Stock(model)
+    for layer in stock.model.get_decoder().layers:
+        layer.self_attn.o_proj, layer.mlp.up_proj = Int8Linear(layer.self_attn.o_proj), Int8Linear(layer.mlp.up_proj)
+    steering, quantised = random_steering(model), ict.load(stock.model, stock.processor)
+    with steering.apply(stock.model):
+        expected = stock.generate(stock.inputs(paths[0], QUESTION), 8)
+    assert quantised.generate([chat(paths[0])], steering=steering, max_new_tokens=8) == expected
 
 
 def test_evaluate_and_fit_take_a_loaded_model_and_notice_changed_weights(

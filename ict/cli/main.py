@@ -1,6 +1,8 @@
 """The commands."""
 
+import ctypes
 import io
+import platform
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -168,7 +170,20 @@ def run(
     ict.run(recipe, small, printing.result, **{name: value for name, _, value in pairs})
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands freed memory back at once, so every pass of a model would fault its activations in again.
+
+    The setting is for the whole process, which is why the library leaves it alone.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
 def main() -> None:
+    _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still gets the result
     try:

@@ -2,7 +2,6 @@
 
 import uuid
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from ict.models.loading import load_checked, pick_device, pick_dtype, revision_o
 from ict.models.prompts import SAMPLE
 from ict.models.state import has_hooks, state_digest
 from ict.runs.files import digest
+from ict.runs.folder import version
 from ict.settings import ModelSettings
 
 

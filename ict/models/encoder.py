@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from itertools import batched
 from typing import Any
 
@@ -24,6 +23,7 @@ from ict.models.heads import decoder_of
 from ict.models.prompts import PromptFormat, outline
 from ict.models.state import evaluating, has_hooks, replaced, state_digest
 from ict.models.vision import EncodedImage, Features, ImageSegment, read_question, run_vision, run_vit
+from ict.runs.folder import version
 
 Prompt = tuple[int | ImageSegment, ...]
 QFORMER_BATCH = 32

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, get_args
@@ -21,6 +22,7 @@ class _Entry(Path):
 
 
 _in_use: WeakValueDictionary[str, Path] = WeakValueDictionary()
+_room = Counter[tuple[Path, int]]()  # by folder and limit: the bytes that may be written before it is measured again
 
 
 def cache_folder() -> Path:
@@ -43,7 +45,7 @@ class DiskCache:
 
     def __init__(self, kind: Kind) -> None:
         self.folder, self.limit = cache_folder() / kind, cache_limit()
-        self._room = 0  # bytes that may be written before the cache is measured again
+        self._bound = self.folder.parent, self.limit
 
     def path(self, name: str) -> Path:
         """Where the entry is or will be. Asking counts as a use."""
@@ -56,8 +58,8 @@ class DiskCache:
         path = self.path(name)
         with atomic(path, durable=False) as temporary:
             temporary.write_bytes(data)
-        self._room -= len(data)
-        if self._room < 0:
+        _room[self._bound] -= len(data)
+        if _room[self._bound] < 0:
             self._evict()
         return path
 
@@ -75,4 +77,4 @@ class DiskCache:
                 path.unlink(missing_ok=True)
                 used -= size
         # What is in use may exceed the limit. Measuring after every file would then take quadratic time.
-        self._room = max(self.limit, used) // 10
+        _room[self._bound] = max(self.limit, used) // 10

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,11 @@ def _earlier_record(folder: Path) -> dict[str, Any]:
     if "methods" in record["inputs"] and "main method" not in record["inputs"] and index.is_file():
         record["inputs"]["main method"] = read_json(index).get("main")  # where 0.2.0 recorded it
     return record
+
+
+@cache
+def version(package: str) -> str:
+    return metadata.version(package)
 
 
 def versions() -> dict[str, str]:
