@@ -66,4 +66,4 @@ class YesNoBenchmark(Benchmark):
             return f"is more accurate than {baseline.method}{kind}, but does not clearly tell true from false better"
         if accuracy.sign < 0:
             return f"is less accurate than {baseline.method}"
-        return no_difference(baseline.method, accuracy, 0.03, photos)
+        return no_difference(f"{baseline.method} in accuracy", accuracy, 0.03, photos)
