@@ -197,12 +197,13 @@ def overhead():
     os.environ["ICT_CACHE_GB"] = "10"
     parts = [(engine, "decode"), (engine, "logits"), (engine.encoder, "process"), (engine.encoder, "_run")]
     options = {"steering": ict.Steering.from_arrays(vlm, np.full(engine.geometry, 0.01)), "max_new_tokens": 12}
-    vlm.generate([messages(photos[0], CAPTION_PROMPT)], **options)
+    first, *others = dict.fromkeys(entry.photo for entry in read_entries(11))
+    vlm.generate([messages(first, CAPTION_PROMPT)], **options)
     for owner, name in parts:
         setattr(owner, name, partial(timed, "compute", getattr(owner, name)))
-    for photo in photos[1:11]:
+    for photo in others:
         timed("calls", vlm.generate, [messages(photo, CAPTION_PROMPT)], **options)
-    note = f"{1e3 * (seconds['calls'] - seconds['compute']) / len(photos[1:11]):.0f} ms more a call"
+    note = f"{1e3 * (seconds['calls'] - seconds['compute']) / len(others):.0f} ms more a call"
     row("a second generate: its time over its own compute", seconds["calls"] / seconds["compute"], note)
 
 
