@@ -1,13 +1,12 @@
 """The judge's client, against a server on this machine."""
 
 import json
-import threading
 import time
 import traceback
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from server import serve
 
 from ict import IctError
 from ict.data.photos import read_photo
@@ -18,30 +17,18 @@ KEY = "sk-not-a-real-key"
 
 
 @contextmanager
-def serve(respond, seen):
+def serve_chat(respond, seen):
     """`respond(body)` gives a status and a JSON value. Each request's body and key are added to `seen`."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            body |= {"prompt": body["messages"][0]["content"][1]["text"], "key": self.headers["Authorization"]}
-            seen.append(body)
-            status, value = respond(body)
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
+    def reply(request):
+        body = json.loads(request.rfile.read(int(request.headers["Content-Length"])))
+        body |= {"prompt": body["messages"][0]["content"][1]["text"], "key": request.headers["Authorization"]}
+        seen.append(body)
+        status, value = respond(body)
+        return status, json.dumps(value).encode(), None
 
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1"
-        finally:
-            server.shutdown()
+    with serve(reply, {"Retry-After-Ms": "1"}) as url:
+        yield f"{url}/v1"
 
 
 def says(text, reason="stop"):
@@ -63,7 +50,7 @@ def ask(photos, seen, monkeypatch):
     photo = read_photo(photos / "images/photo0.png")
 
     def run(respond, count=1, parallel=1):
-        with serve(respond, seen) as url:
+        with serve_chat(respond, seen) as url:
             return list(replies(url, "judge", "JUDGE_KEY", parallel, [(photo, str(job)) for job in range(count)]))
 
     return run
