@@ -34,6 +34,13 @@ def options(model, other_photos, tmp_path):
     return {"model": model, "images": images, "dtype": "float32", "max_new_tokens": 3, "out": tmp_path / "run"}
 
 
+@pytest.mark.parametrize("spelling", ["PRESENCE", "presence.", "\uff50resence"])
+def test_a_category_typed_another_way_is_the_same_category(tmp_path, spelling):
+    (tmp_path / "q.csv").write_text(QUIZ.replace("presence", spelling, 1), encoding="utf-8")
+    sizes = {name: one["n"] for name, one in ict.score_qa(tmp_path / "q.csv")["categories"].items()}
+    assert sizes == {"presence": 4, "counting": 2, "(none)": 2, "colour": 1}
+
+
 def test_a_mixed_file_is_scored_as_counted_on_paper(tmp_path):
     (tmp_path / "q.csv").write_text(QUIZ)
     found = ict.score_qa(tmp_path / "q.csv")

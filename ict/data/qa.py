@@ -3,9 +3,11 @@
 import ast
 import json
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -163,6 +165,15 @@ def _rows(path: Path, given: Fields) -> Iterator[TableRow]:
         yield row
 
 
+def _with_usual_categories(questions: list[QaQuestion]) -> list[QaQuestion]:
+    """Categories that differ only in case, Unicode form or a final period all take their most frequent spelling."""
+    usual: dict[str, str] = {}
+    spelled = {}
+    for name, _ in Counter(question.key.category for question in questions).most_common():
+        spelled[name] = usual.setdefault(unicodedata.normalize("NFKC", name).casefold().removesuffix("."), name)
+    return [replace(one, key=replace(one.key, category=spelled[one.key.category])) for one in questions]
+
+
 def read_qa(path: Path, given: Fields, category_field: str | None = None, photos: bool = True) -> QaFile:
     """Without `photos`, rows need no image, and embedded ones are not unpacked."""
     rows = unpack_photos(_rows(path, given), store=photos)
@@ -177,4 +188,4 @@ def read_qa(path: Path, given: Fields, category_field: str | None = None, photos
         except ValueError as error:
             problems.append(f"{row.where}: {error}")
     refuse(f"Fix {path}:", problems + duplicate_ids((question.where, question.id) for question in questions))
-    return QaFile(fields, questions)
+    return QaFile(fields, _with_usual_categories(questions))
