@@ -1,6 +1,20 @@
 """Make vision-language models hallucinate less, and find out whether it worked."""
 
-from ict.api import ask, caption, compare, download, evaluate, export, fit, load, questions, transfer, write_report
+from ict.api import (
+    ask,
+    calibrate,
+    caption,
+    check,
+    compare,
+    download,
+    evaluate,
+    export,
+    fit,
+    load,
+    questions,
+    transfer,
+    write_report,
+)
 from ict.errors import IctError
 from ict.methods.base import Attention, Branch, Chat, Method, Step
 from ict.probing.activations import load_activations
@@ -20,7 +34,9 @@ __all__ = [
     "Steering",
     "Step",
     "ask",
+    "calibrate",
     "caption",
+    "check",
     "compare",
     "download",
     "evaluate",

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 from ict import settings
 from ict.benchmarks import BENCHMARKS, COMPARABLE, benchmark_named
 from ict.benchmarks.judge import JudgeSettings
-from ict.benchmarks.settings import EvalSettings
+from ict.benchmarks.settings import CalibrateSettings, EvalSettings
 from ict.data.chats import Chat, ImageSource, photo_from
 from ict.data.views import View
-from ict.decoding.plan import Decoding, for_steering
+from ict.decoding.plan import Decoding, for_steering, given_steering
 from ict.decoding.settings import AskSettings
 from ict.errors import IctError
 from ict.evaluation.answer_files import REPORT, compare_files
 from ict.evaluation.caption_files import Captions, CaptionSettings
 from ict.evaluation.comparison import Evaluation
+from ict.scoring.findings import Check
 from ict.signatures import with_options
 from ict.steering.artifact import Steering
 
@@ -152,6 +153,32 @@ def ask(image: ImageSource, question: str, stream: Callable[[str], None] | None 
     return answer(checkpoint, [chat], decoding, parsed, stream)[0]
 
 
+@with_options(settings.CheckSettings, positional=["steering"])
+def check(*, options: Options) -> Check:
+    """Find out what a steering does to other skills. The result's `verdict` is "harm" if it clearly harms one.
+
+    Example:
+        ict.check("smolvlm-256m", images="photos").verdict
+    """
+    parsed = settings.CheckSettings.parse(options)
+    from ict.checking.run import check
+
+    return check(parsed)
+
+
+@with_options(CalibrateSettings, positional=["steering", "files"])
+def calibrate(*, options: Options) -> Steering:
+    """Set a steering to a chosen rate of false yeses on your own yes/no questions, without fitting it again.
+
+    Example:
+        ict.calibrate("smolvlm-256m", "questions.jsonl", images="photos", false_yes=0.02, out="strict.safetensors")
+    """
+    parsed = CalibrateSettings.parse(options)
+    from ict.calibrating import calibrate
+
+    return calibrate(parsed)
+
+
 @with_options(settings.TransferSettings, positional=["steering"])
 def transfer(*, options: Options) -> Steering:
     """Carry a steering to another model.
@@ -173,6 +200,7 @@ def export(*, options: Options) -> Path:
         ict.export("smolvlm-256m", "steered", strength=0.5)
     """
     parsed = settings.ExportSettings.parse(options)
+    steering = given_steering(parsed)
     from ict.steering.export import export
     from ict.vlm import VLM
 
@@ -183,7 +211,7 @@ def export(*, options: Options) -> Path:
                 "An export is made from a checkpoint's files, which lack the adapter. Merge and save it first."
             )
         model = model.name
-    return export(parsed.steering, parsed.out, model, parsed.strength, parsed.tiles, parsed.replace)
+    return export(steering, parsed.out, model, parsed.engine, parsed.tiles, parsed.replace)
 
 
 @with_options(settings.ReportSettings, positional=["folders"])

@@ -69,6 +69,7 @@ def demo(out: Path, show: Callable[[Table], None], replace: bool = False) -> Non
         beta=0.5,
         refine=True,
         epochs=2,
+        tiled_photos=0,
         out=out / "fit",
         replace=True,
     )

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from ict.calibration.split import Calibration, Wording, calibrate
+from ict.calibration.detect import read_vocabulary
+from ict.calibration.split import Calibration, Wording, split_photos
+from ict.decoding.plan import load_steering
 from ict.engine.checkpoint import Checkpoint
 from ict.errors import IctError
 from ict.models.prompts import SAMPLE
@@ -11,15 +13,15 @@ from ict.probing.capture import capture
 from ict.probing.pairs import write_pairs
 from ict.probing.probes import probe
 from ict.probing.selection import select
-from ict.probing.store import ActivationStore
 from ict.runs import workers
-from ict.runs.files import read_json
+from ict.runs.files import digest, read_json
 from ict.runs.folder import RECORD, claim, locked, reserve, stage, versions
 from ict.settings import FitSettings, ModelSettings, ProbeSettings
 from ict.steering.artifact import LEVELS, Steering
 from ict.steering.card import Card, Target
 from ict.steering.finding import FILE
-from ict.training.refine import refine
+from ict.steering.hooks import check_model
+from ict.training.refine import Refinement
 
 Stage = Literal["pairs", "capture", "probe"]
 OPTIONS = "options.json"
@@ -39,14 +41,15 @@ def fit(settings: FitSettings, until: Stage = "probe") -> Steering | None:
     out = settings.out
     if not settings.model and until != "pairs":
         raise IctError("Name the model to fit with --model.")
+    start = _start(settings)
     with locked(out):
         reserve(out, [FILE, OPTIONS], settings.replace)
         checkpoint = Checkpoint.of(settings.only(ModelSettings)) if settings.model else None
-        calibration = calibrate(settings)
+        calibration = split_photos(settings, start.card.fingerprints if start else ())
         if settings.beta and not calibration.has_object_level:
             raise IctError("--beta is the strength of the object level, which needs boxes. Name a --detector for them.")
         inputs = {"photos, labels or prompts": calibration.key, **settings.only(ProbeSettings).model_dump()}
-        inputs |= checkpoint.identity if checkpoint else {}
+        inputs |= (checkpoint.identity if checkpoint else {}) | _refining_inputs(settings, start)
         pairs = stage(out, "pairs", calibration.key)
         destination = claim(out, "fit", inputs, [FILE], settings.replace, pairs=pairs.relative_to(out).as_posix())
         if workers.leader():
@@ -58,15 +61,39 @@ def fit(settings: FitSettings, until: Stage = "probe") -> Steering | None:
         if until == "probe" and (out / FILE).exists():
             workers.say(f"Nothing has changed, so {out / FILE} is kept.")
             return Steering.load(out / FILE)
-        store = capture(calibration, checkpoint)
         if until == "capture":
+            capture(calibration, checkpoint)
             return None
-        steering = select(_probe(store, calibration, checkpoint), calibration, checkpoint)
+        if start:
+            check_model(start, checkpoint.model)
+        steering = select(_probe(calibration, checkpoint, start), calibration, checkpoint)
         if settings.refining:
-            steering = refine(steering, calibration, checkpoint)
+            steering = Refinement(steering, calibration, checkpoint, start).run()
         if workers.leader():
             destination.write(FILE, steering.to_bytes())
         return steering
+
+
+def _start(settings: FitSettings) -> Steering | None:
+    if settings.start is None:
+        return None
+    start = load_steering(settings.start).scaled(settings.start_strength)
+    if start.card.positions != "all" or start.residual() is not None:
+        raise IctError("--start takes a steering of the heads at all positions, such as a refined one.")
+    if settings.edits == "gains" and start.shifts().any():
+        raise IctError("The steering of --start has shifts, so the result could not be gains alone. Leave one out.")
+    return start
+
+
+def _refining_inputs(settings: FitSettings, start: Steering | None) -> dict[str, Any]:
+    """What decides refinement alone, where it is not the default."""
+    inputs = settings.model_dump(mode="json", include={"edits", "tiled_photos"}, exclude_defaults=True)
+    if start:
+        inputs["start"] = start.effect_digest
+    if settings.detector and settings.annotations:
+        scores = settings.present_above, settings.absent_below
+        inputs["more names"] = digest(settings.detector, read_vocabulary(settings.vocabulary), scores)
+    return inputs if settings.refining else {}
 
 
 def _given(settings: FitSettings) -> dict[str, Any]:
@@ -86,14 +113,19 @@ def target_of(checkpoint: Checkpoint, wording: Wording) -> Target:
     return Target.of(engine.model, checkpoint.name, checkpoint.revision, checkpoint.tiles, prompt)
 
 
-def _probe(store: ActivationStore, calibration: Calibration, checkpoint: Checkpoint) -> Steering:
-    """Both levels' probes and shifts, at zero strength."""
-    settings, (layers, heads, _) = calibration.settings, store.shape()
-    if settings.k and settings.k > layers * heads:
-        raise IctError(f"--k is {settings.k}, but this model has {layers * heads} heads.")
-    folder = stage(settings.out, "probes", calibration.key, checkpoint.identity)
-    levels = LEVELS if calibration.has_object_level else LEVELS[:1]
-    arrays = probe(store, [scene.photo.digest for scene in calibration.train], folder, levels)
+def _probe(calibration: Calibration, checkpoint: Checkpoint, start: Steering | None) -> Steering:
+    """Both levels' probes and shifts, at zero strength. Those of the steering to start from are kept."""
+    settings = calibration.settings
+    if start and start.levels:
+        arrays = dict(start.ict(k=0).arrays)
+    else:
+        store = capture(calibration, checkpoint)
+        folder = stage(settings.out, "probes", calibration.key, checkpoint.identity)
+        levels = LEVELS if calibration.has_object_level else LEVELS[:1]
+        arrays = probe(store, [scene.photo.digest for scene in calibration.train], folder, levels)
+    if settings.k and settings.k > arrays["image.accuracy"].size:
+        raise IctError(f"--k is {settings.k}, but this model has {arrays['image.accuracy'].size} heads.")
+    seen = start.card.fingerprints if start else []
     card = Card(
         target=target_of(checkpoint, calibration.wording),
         positions=settings.positions or "answer",
@@ -105,11 +137,12 @@ def _probe(store: ActivationStore, calibration: Calibration, checkpoint: Checkpo
         system=settings.system,
         noise_steps=settings.noise_steps,
         seed=settings.seed,
-        fingerprints=[scene.photo.fingerprint for scene in calibration.train + calibration.held_out],
+        fingerprints=list(dict.fromkeys([*seen, *(scene.photo.fingerprint for scene in calibration.scenes)])),
         origin={
             "labels": calibration.origin,
             "photos": len(calibration.train),
             "held-out photos": len(calibration.held_out),
+            **({"photos of the steering that it started from": len(seen)} if start else {}),
             "versions": versions(),
         },
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from ict import api, settings
 from ict.benchmarks import BENCHMARKS, COMPARABLE
+from ict.benchmarks.settings import CalibrateSettings
 from ict.errors import IctError
 from ict.evaluation.caption_files import CaptionSettings
 from ict.runs import workers
@@ -19,6 +20,8 @@ ACTIONS: dict[str, tuple[type[settings.Settings], Callable[..., Any]]] = {
     "download": (settings.DownloadSettings, api.download),
     "questions": (settings.QuestionSettings, api.questions),
     "fit": (settings.FitSettings, api.fit),
+    "check": (settings.CheckSettings, api.check),
+    "calibrate": (CalibrateSettings, api.calibrate),
     "transfer": (settings.TransferSettings, api.transfer),
     "caption": (CaptionSettings, api.caption),
     "report": (settings.ReportSettings, api.write_report),

@@ -7,8 +7,19 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ict.errors import refuse
 
@@ -28,6 +39,17 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
+def host_of(url: str | None) -> str | None:
+    """All that is recorded of an endpoint, since the rest of a URL may hold a key."""
+    return url and urlsplit(url).netloc.rpartition("@")[2]
+
+
+def _web_address(url: str) -> str:
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise ValueError("must be a URL such as http://localhost:8080/v1")
+    return url
+
+
 def _text(value: Any) -> str | None:
     return value if value is None else str(getattr(value, "name", value))
 
@@ -39,8 +61,11 @@ Dtype = Annotated[
 ]
 Name = Annotated[str | None, BeforeValidator(_name)]
 NameOrObject = Annotated[Any, BeforeValidator(_name), PlainSerializer(_text, when_used="json")]
+Endpoint = Annotated[str, AfterValidator(_web_address), PlainSerializer(host_of, when_used="json")]
 type Several[T] = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Part = Literal["refined", "ict", "image", "object", "random-heads", "random-directions", "none"]
+Threshold = Literal["cautious", "balanced"]
+ServingEngine = Literal["transformers", "vllm", "sglang", "llama.cpp"]
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -98,6 +123,19 @@ class PromptSettings(Settings):
     seed: int = option(0, "Seeds noise, splits and sampling.", ge=0, lt=2**32)
 
 
+class StrengthSettings(Settings):
+    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
+    threshold: Threshold | None = option(
+        None,
+        "cautious (the default) says no more false yeses than the unsteered model; balanced says yes more often. "
+        "A steering that has one threshold only is applied as it is.",
+    )
+
+
+class TileSampleSettings(Settings):
+    tiled_photos: int = option(8, "How many photos are also tried with tiles, which costs far more.", ge=0)
+
+
 class Output(Settings):
     out: Path = Field(description="The run folder.")
     replace: bool = option(False, "Move results made with other settings to OUT/earlier, instead of stopping.")
@@ -111,12 +149,13 @@ class PairSettings(Settings):
         "question and answer. Repeatable. Without any, a detector labels the photos.",
     )
     limit: int | None = option(None, "Use this many photos, drawn by the seed.", ge=1)
+    held_out: float = option(0.25, "The share of the photos that is kept for choosing and for the gate.", gt=0, lt=1)
     detector: Name = option(
         None,
-        "Any zero-shot detector of transformers. Beside --annotations, it finds the boxes that they lack. "
+        "Any zero-shot detector of transformers. Beside --annotations, it finds the boxes and names that they lack. "
         "Default without them: IDEA-Research/grounding-dino-tiny.",
     )
-    vocabulary: Path | None = option(None, "Object names for the detector, one a line. Default: COCO's 80.")
+    vocabulary: Path | None = option(None, "Object names for the detector, one a line. Default: 158 everyday ones.")
     present_above: float | None = option(None, "Detector score from which an object is present.", gt=0, le=1)
     absent_below: float | None = option(None, "Detector score under which an object is absent.", gt=0, le=1)
     noise_steps: int = option(999, "Diffusion steps of the untrusted views.", ge=1, le=999)
@@ -137,7 +176,7 @@ class ProbeSettings(Settings):
     refine: bool | None = option(
         None, "Learn better shifts by gradient, unless ICT's settings are given. --no-refine gives ICT as published."
     )
-    epochs: int = option(4, "Passes of refinement over the photos, at most.", ge=1)
+    epochs: int = option(4, "Passes of refinement over the photos, at most. With --start, it may be 0.", ge=0)
 
     @property
     def refining(self) -> bool:
@@ -146,8 +185,22 @@ class ProbeSettings(Settings):
         return not by_hand if self.refine is None else self.refine
 
 
-class FitSettings(Output, ProbeSettings, PairSettings, PromptSettings, ModelSettings):
-    pass
+class RefineSettings(TileSampleSettings):
+    edits: Literal["gains", "both"] | None = option(
+        None, "Learn gains alone, or both shifts and gains. Default: both where every serving engine reads shifts."
+    )
+    start: NameOrObject = option(None, "A steering to refine further. Photos that it has seen are not held out.")
+    start_strength: float = option(1.0, "A factor on the steering of --start.")
+
+
+class FitSettings(Output, RefineSettings, ProbeSettings, PairSettings, PromptSettings, ModelSettings):
+    @model_validator(mode="after")
+    def _start_fits(self) -> Self:
+        if self.start is None and (self.epochs == 0 or self.start_strength != 1):
+            raise ValueError(f"{'start_strength' if self.epochs else 'epochs of 0'} needs a steering as start")
+        if self.start is not None and not self.refining:
+            raise ValueError("start needs refine")
+        return self
 
 
 class QuestionSettings(Output):
@@ -158,9 +211,21 @@ class QuestionSettings(Output):
     seed: int = option(0, "Seeds the choice of objects.")
 
 
-class TransferSettings(PromptSettings, ModelSettings):
-    steering: NameOrObject = Field(description="Steering file, shipped name or hub id. In Python, also a Steering.")
-    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
+class GivenSteering(StrengthSettings):
+    steering: NameOrObject = Field(description="Steering file, run folder, shipped name or hub id; or a Steering.")
+
+
+class CheckSettings(TileSampleSettings, GivenSteering, PromptSettings, ModelSettings):
+    images: Several[Path] = Field(min_length=1, description="Folder of photos. Repeatable.")
+    annotations: Several[Path] = option(
+        (), "Their labels, in any form that fit takes. They add objects, counts, colours and captions. Repeatable."
+    )
+    limit: int = option(48, "Use this many photos, drawn by the seed.", ge=1)
+    out: Path | None = option(None, "A folder for check.json, in which an interrupted check resumes.")
+    replace: bool = option(False, "Move results made with other settings to OUT/earlier, instead of stopping.")
+
+
+class TransferSettings(TileSampleSettings, GivenSteering, PromptSettings, ModelSettings):
     out: Path = Field(description="The steering file to write.")
     images: Path | None = option(None, "Unlabelled photos to learn on. Needed when the geometries differ.")
     limit: int | None = option(None, "Use this many photos, drawn by the seed. Default: 250.", ge=1)
@@ -168,11 +233,12 @@ class TransferSettings(PromptSettings, ModelSettings):
     replace: bool = option(False, "Rename a file made with other settings to NAME.earlier-N, instead of stopping.")
 
 
-class ExportSettings(Settings):
-    steering: NameOrObject = Field(description="Steering file, run folder, shipped name or hub id; or a Steering.")
+class ExportSettings(GivenSteering):
     out: Path = Field(description="A new or empty folder for the checkpoint.")
     model: NameOrObject = option(None, "Where the steering's model is, if it has moved.")
-    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
+    engine: Several[ServingEngine] = option(
+        (), "Where it must run: transformers, vllm, sglang or llama.cpp. Repeatable. Default: in all four."
+    )
     tiles: bool = option(True, "--no-tiles sets the exported processor to one view of each photo.")
     replace: bool = option(False, "Rename a folder that is in the way to NAME.earlier-N, instead of stopping.")
 

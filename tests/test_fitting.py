@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 import ict
 from ict import fitting
 from ict.calibration.detect import Detector
-from ict.calibration.split import calibrate
+from ict.calibration.split import split_photos
 from ict.data.photos import open_photo, read_photo
 from ict.probing.pairs import pairs_of
 from ict.probing.probes import probe, probe_layer
@@ -65,7 +65,7 @@ def test_ties_in_accuracy_go_to_the_lower_loss():
 
 def test_the_shifts_are_the_mean_difference_of_stock_activations(model, fit_options, fitted):
     calibration, stock, differences = (
-        calibrate(FitSettings(**fit_options, out=fitted)),
+        split_photos(FitSettings(**fit_options, out=fitted)),
         stock_of(model),
         {"image": [], "object": []},
     )
@@ -189,7 +189,7 @@ def test_only_confident_detections_become_labels_and_they_are_stored(photos, mod
     settings = FitSettings(images=photos / "images", detector=model, vocabulary=tmp_path / "names.txt", out=tmp_path)
     for detector in (lambda *args: fake, None):
         monkeypatch.setattr("ict.calibration.detect.Detector", detector)
-        calibration = calibrate(settings)
+        calibration = split_photos(settings)
         assert {json.dumps([s.boxes, s.absent]) for s in calibration.train} == {
             '[{"dog": [[0, 0, 0.5, 0.5]]}, ["cup"]]'
         }

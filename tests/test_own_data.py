@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import ict
 from ict import fitting
-from ict.calibration.split import calibrate
+from ict.calibration.split import split_photos
 from ict.calibration.validation import Validation
 from ict.cli.main import app
 from ict.settings import FitSettings
@@ -68,8 +68,8 @@ def test_a_named_detector_places_listed_objects_and_changes_no_label(photos, mod
     table = written(tmp_path / "t.csv", "image,objects\n" + "".join(f"photo{i}.png,dog;cup\n" for i in range(6)))
     rows = written(tmp_path / "r.csv", "image,question,answer\nphoto7.png,Is there a cat in the image?,no\n")
     options = {"images": photos / "images", "annotations": [table, rows], "out": tmp_path}
-    assert not calibrate(FitSettings(**options)).has_object_level
-    calibration = calibrate(FitSettings(**options, detector=model))
+    assert not split_photos(FitSettings(**options)).has_object_level
+    calibration = split_photos(FitSettings(**options, detector=model))
     boxes = {scene.photo.name: scene.boxes for scene in calibration.train + calibration.held_out}
     assert boxes["photo0.png"] == {"cup": [], "dog": [(0, 0, 0.5, 0.5)]} and list(boxes["photo7.png"]) == ["dog"]
     assert calibration.has_object_level and f"model-labelled by {model}" in calibration.origin
@@ -85,7 +85,7 @@ def test_one_class_is_enough(fit_options, tmp_path):
 
 def test_held_out_answers_are_scored_as_the_stock_model_scores_them(fit_options, model, tmp_path):
     rows = rows_file(tmp_path / "r.csv", "What is it?,a dog", "Is it day?,no")
-    calibration = calibrate(FitSettings(**fit_options | {"annotations": rows}, out=tmp_path))
+    calibration = split_photos(FitSettings(**fit_options | {"annotations": rows}, out=tmp_path))
     engine, stock = ict.load(model, dtype="float32").engine, stock_of(model)
     outcome = Validation(calibration).validate(engine, None)
     assert outcome.yes_no.labels.tolist() == [False, False]
@@ -99,7 +99,7 @@ def test_held_out_answers_are_scored_as_the_stock_model_scores_them(fit_options,
 
 @pytest.mark.parametrize("row", ["What is it?,a dog", "Is it day?,yes", "Is it day?,no"])
 def test_training_on_rows_moves_the_held_out_answers_toward_them(fit_options, model, tmp_path, row):
-    calibration = calibrate(
+    calibration = split_photos(
         FitSettings(**fit_options | {"annotations": rows_file(tmp_path / "r.csv", row)}, out=tmp_path)
     )
     data, validation = refine.training_data(calibration, ict.load(model, dtype="float32")), Validation(calibration)
@@ -141,7 +141,7 @@ def test_stages_remember_several_sources_and_a_stored_single_one(photos, tmp_pat
         out,
     )
     monkeypatch.chdir(tmp_path)
-    calibration = calibrate(fitting.remembered(out, {}))
+    calibration = split_photos(fitting.remembered(out, {}))
     assert all(scene.has_box and len(scene.answered) == 4 for scene in calibration.train)
     assert fitting.remembered(ROOT / "tests/samples/0.2.0/fit", {}).annotations[0].name == "instances.json"
     with pytest.raises(ict.IctError, match="--images"):

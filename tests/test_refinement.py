@@ -11,12 +11,13 @@ import torch
 from conftest import NAMES
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from ict.training.operating_point import balanced
 from naive import stock_of
 from PIL import Image
 
 import ict
 from ict import fitting
-from ict.calibration.split import calibrate
+from ict.calibration.split import split_photos
 from ict.calibration.validation import Validation
 from ict.data.objects import Lexicon
 from ict.data.photos import read_photo
@@ -30,7 +31,6 @@ from ict.training.captions import Captions, Mentions, ReferenceOutput, lexicon_o
 from ict.training.config import TrainingConfig
 from ict.training.crops import Crops
 from ict.training.gate import Faults, Gate, faults_of
-from ict.training.operating_point import balanced
 from ict.training.presence import Presence, from_labels
 from ict.training.trainer import Trainer
 
@@ -39,7 +39,7 @@ ABSENT_TILT, PRESENT_TILT = Captions().absent_tilt, Captions().present_tilt
 
 @pytest.fixture
 def calibration(fit_options, tmp_path):
-    return calibrate(FitSettings(**fit_options, out=tmp_path))
+    return split_photos(FitSettings(**fit_options, out=tmp_path))
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_stored_training_is_keyed_by_every_value_of_its_config(trainer):
 
 def test_each_name_is_asked_about_as_often_absent_as_present(data, tmp_path):
     settings = FitSettings(images=data / "coco/images", annotations=data / "coco/instances.json", out=tmp_path)
-    calibration, rng = calibrate(settings), random.Random(0)
+    calibration, rng = split_photos(settings), random.Random(0)
     teach = from_labels(calibration.train + calibration.held_out)
     asked = Counter(item for _ in range(3) for scene in calibration.train for item in teach(scene, rng).items())
     assert all(0.5 < asked[name, True] / asked[name, False] < 2 for name in ("person", "chair", "car", "cup"))

@@ -77,7 +77,7 @@ def test_an_edited_result_stops_the_run_and_is_kept(evaluate, tmp_path, name):
 @pytest.mark.parametrize("name", ["options.json", "run.json", "steering.safetensors"])
 @pytest.mark.parametrize("content", ['{"lr": 1}', "[1]", "not JSON"])
 def test_a_users_file_stops_a_fit_before_its_work(fit_options, tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr("ict.fitting.calibrate", None)
+    monkeypatch.setattr("ict.fitting.split_photos", None)
     (tmp_path / name).write_text(content)
     with pytest.raises(ict.IctError, match=f"{name} exists, and ict did not write it"):
         ict.fit(**fit_options, out=tmp_path)

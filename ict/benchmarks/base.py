@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ict.benchmarks.settings import CompareSettings, QuestionFileSettings
+from ict.benchmarks.settings import CompareSettings, QuestionFiles, QuestionFileSettings
 from ict.data.answers import Answer
 from ict.data.chats import Chat
 from ict.data.folder import PhotoFolder
@@ -15,11 +15,10 @@ from ict.data.questions import Question, read_questions
 from ict.data.views import View
 from ict.errors import IctError, refuse
 from ict.scoring.intervals import Comparison, no_difference
+from ict.scoring.intervals import Scorer as Scorer
 from ict.scoring.results import Item, Results
 from ict.scoring.yes_no import Array
 from ict.settings import OPEN_TOKENS, Output
-
-Scorer = Callable[[Array | None], Mapping[str, float | None]]  # from a weight for each question to the figures
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ def listed_item(name: str, question: Question, truth: Any = None) -> Item:
     return replace(item, more_images=more, more_photos=more)
 
 
-def read_sets(settings: QuestionFileSettings, labelled: bool) -> dict[str, list[Question]]:
+def read_sets(settings: QuestionFiles, labelled: bool) -> dict[str, list[Question]]:
     return distinct_sets(read_questions(path, labelled, fields=settings.fields) for path in settings.files)
 
 

@@ -8,13 +8,13 @@ from pydantic import Field
 from ict.benchmarks.base import Benchmark, Column, Scorer
 from ict.scoring.intervals import Comparison, no_difference
 from ict.scoring.results import Results
-from ict.settings import Output, Several, option
+from ict.settings import Endpoint, Output, Several, option
 
 
 class JudgeSettings(Output):
     files: Several[Path] = Field(min_length=2, max_length=2, description="Two answer files: baseline, then method.")
     images: Path = Field(description="Folder of the photos.")
-    endpoint: str = Field(description="Base URL of an OpenAI-compatible API. The photos are sent there.")
+    endpoint: Endpoint = Field(description="Base URL of an OpenAI-compatible API. The photos are sent there.")
     judge: str = Field(description="The judge model's name at that endpoint.")
     key_variable: str = option("ICT_JUDGE_KEY", "The environment variable that holds the endpoint's key.")
     parallel: int = option(4, "Requests in flight.", ge=1)

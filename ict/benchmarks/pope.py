@@ -35,6 +35,7 @@ class Pope(YesNoBenchmark):
         Column("auroc_within_objects", compared=True),
         Column("false_yes_at_70_recall"),
         Column("unparsed"),
+        Column("changed"),
     )
 
     def load(self, settings: PopeSettings) -> Dataset:

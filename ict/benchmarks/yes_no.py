@@ -33,7 +33,11 @@ class YesNoBenchmark(Benchmark):
         return self.answers(results, method).rates
 
     def counts(self, results: Results, method: str) -> dict[str, int]:
-        return {"unparsed": int((self.answers(results, method).said == NEITHER).sum())}
+        said = self.answers(results, method).said
+        counts = {"unparsed": int((said == NEITHER).sum())}
+        if results.baseline:  # among answer files, such as a local run's and a server's
+            counts["changed"] = int((said != self.answers(results, results.baseline).said).sum())
+        return counts
 
     def examples(self, results: Results, baseline: str, method: str) -> dict[str, Array]:
         right = np.zeros((2, len(results.items)), bool)

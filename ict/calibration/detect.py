@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 
-from ict.data.objects import COCO_NAMES, with_article
-from ict.data.photos import Photo
+from ict.data.objects import COCO_NAMES, MORE_NAMES, with_article
+from ict.data.photos import Box, Photo
 from ict.data.scenes import Scene, merged
 from ict.errors import IctError
 from ict.models.loading import cannot_load, no_progress_bars, pick_device, pick_dtype, revision_of
@@ -58,6 +58,7 @@ class Detector:
         except (OSError, ValueError) as error:
             raise cannot_load(name, error) from error
         self.names, self.dtype = names, dtype
+        self._highest: dict[str, float] = {}  # each name's best score in the latest photo
         self.kind = "words" if hasattr(self.model.config, "max_text_len") else "queries"
         if self.model.config.model_type in ("owlvit", "owlv2"):
             towers = getattr(self.model, self.model.config.model_type)
@@ -65,14 +66,14 @@ class Detector:
 
     @torch.no_grad()
     def __call__(self, photo: Photo) -> dict[str, Any]:
-        """For each name, its best boxes as [score, left, top, right, bottom]."""
+        """For each name, its best boxes as [score, left, top, right, bottom], and its highest score on any box."""
         image, found = photo.open(), {}
         for name, scores, boxes in self._by_words(image) if self.kind == "words" else self._by_queries(image):
             best = scores.argsort(descending=True)[:KEPT_BOXES]
             best = best[scores[best] >= scores.max().clamp(max=0.01)]
             rows = torch.cat([scores[best, None], boxes[best].clamp(0, 1)], 1)
             found[name] = rows.cpu().double().round(decimals=4).tolist()  # some devices have no float64
-        return {"kind": self.kind, "boxes": found}
+        return {"kind": self.kind, "boxes": found, "highest": dict(self._highest)}
 
     def _by_words(self, image: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """Grounding DINO. Its decoded labels may be empty or merged, so each name is scored on its own tokens."""
@@ -103,9 +104,12 @@ class Detector:
             output, threshold=0.0, target_sizes=[(image.height, image.width)]
         )
         boxes = result["boxes"] / result["boxes"].new_tensor(image.size * 2)
-        for index in result["labels"].unique().tolist():
+        for index, name in enumerate(self.names):
             chosen = result["labels"] == index
-            yield self.names[index], result["scores"][chosen], boxes[chosen]
+            # A box that a similar name has won does not show the object, but it does put its absence in doubt.
+            self._highest[name] = output.logits[0, :, index].max().sigmoid().item()
+            if chosen.any():
+                yield name, result["scores"][chosen], boxes[chosen]
 
 
 def detect_scenes(
@@ -135,10 +139,11 @@ def detect_scenes(
             for name, score in best.items()
             if score >= high
         }
-        absent = [name for name in names if best.get(name, 0) < low]
+        highest = best | found["highest"]
+        absent = [name for name in names if highest.get(name, 0) < low]
         counts["photos in which no object was surely found"] += not boxes
         counts["uncertain labels left out"] += len(names) - len(boxes) - len(absent)
-        scenes.append(Scene(photo, boxes, absent))
+        scenes.append(Scene(photo, boxes, absent, detected=True))
     return scenes, +counts
 
 
@@ -154,12 +159,36 @@ def with_detected_boxes(scenes: Sequence[Scene], settings: FitSettings, counts: 
         for scene, found in zip(listed, detected, strict=True):
             boxes = {name: found.boxes.get(name, []) for name in scene.boxes}
             counts["present objects that the detector did not find"] += sum(not own for own in boxes.values())
-            boxed[scene.photo] = replace(scene, boxes=boxes)
+            boxed[scene.photo] = replace(scene, boxes=boxes, detected=True)
     if unlisted := [scene for scene in scenes if scene.answered and not (scene.boxes or scene.absent)]:
         detected, doubts = detect_scenes([scene.photo for scene in unlisted], settings)
         counts.update(doubts)
         for scene, found in zip(unlisted, detected, strict=True):
             denied = {row.subject for row in scene.answered if row.answer is False}
             boxes = {name: own for name, own in found.boxes.items() if name not in denied}
-            boxed[scene.photo] = merged([scene, replace(found, boxes=boxes)], counts)
+            boxed[scene.photo] = replace(merged([scene, replace(found, boxes=boxes)], counts), detected=True)
     return [boxed.get(scene.photo, scene) for scene in scenes]
+
+
+def with_more_names(scenes: Sequence[Scene], settings: FitSettings) -> list[Scene]:
+    """The scenes, with model-labelled presences and absences of the vocabulary's names that no label covers.
+
+    A model that has been taught only its labels' names goes on inventing other objects.
+    """
+    if settings.annotations and not settings.detector:
+        return list(scenes)
+    known = {name for scene in scenes for name in (*scene.boxes, *scene.absent)}
+    vocabulary = read_vocabulary(settings.vocabulary) if settings.vocabulary else MORE_NAMES
+    names = [name for name in vocabulary if name not in known]
+    if not (names and known) or (settings.vocabulary and not settings.annotations):
+        return list(scenes)
+    detected, _ = detect_scenes([scene.photo for scene in scenes], settings, names)
+    widened = []
+    for scene, found in zip(scenes, detected, strict=True):
+        asked = {row.subject for row in scene.answered}
+        present: dict[str, list[Box]] = {name: [] for name in found.boxes if name not in asked}
+        absent = [name for name in found.absent if name not in asked]
+        widened.append(
+            replace(scene, boxes=scene.boxes | present, absent=scene.absent + absent, extra=frozenset(names))
+        )
+    return widened

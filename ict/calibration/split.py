@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ict.data.coco import COCO
 from ict.data.folder import PhotoFolder
 from ict.data.folders import PhotoFolders
 from ict.data.labels import Choose, read_labels
-from ict.data.photos import read_photos
+from ict.data.photos import look_alikes, read_photos
 from ict.data.polling import Poll, drawn, question_about
 from ict.data.prompts import with_instruction
 from ict.data.scenes import AnsweredQuestion, Scene, merged
@@ -24,8 +24,8 @@ from ict.settings import FitSettings
 
 MIN_PHOTOS = 4
 MIN_PAIRED = 3  # training photos that give a level its pairs: one for each fold of its probes
-HELD_OUT = 0.25
 MOST_HELD_OUT = 500
+GATE_PHOTOS = range(16, 101)  # fewer cannot show a harm, and more only cost time
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,20 @@ class Wording:
 class Calibration:
     train: list[Scene]
     held_out: list[Scene]  # never seen by probes or gradients; settings are chosen on these
+    gate: list[Scene]  # these choose nothing
     counts: dict[str, int]
     settings: FitSettings
     origin: str  # of the labels
+
+    @property
+    def scenes(self) -> list[Scene]:
+        return self.train + self.held_out + self.gate
+
+    def with_scenes(self, scenes: Sequence[Scene]) -> "Calibration":
+        """The same split, with other labels for `self.scenes`."""
+        rest = iter(scenes)
+        train, held_out, gate = ([next(rest) for _ in side] for side in (self.train, self.held_out, self.gate))
+        return replace(self, train=train, held_out=held_out, gate=gate)
 
     @property
     def paired(self) -> list[Scene]:
@@ -70,16 +81,16 @@ class Calibration:
 
     @cached_property
     def poll(self) -> Poll:
-        return Poll(self.train + self.held_out)
+        return Poll(self.scenes)
 
     @cached_property
     def key(self) -> str:
         """Changes whenever a photo, a label, the split or a prompt does."""
         sides = [
             [(Path(scene.photo.name).stem, scene.photo.digest, scene.boxes, scene.absent) for scene in side]
-            for side in (self.train, self.held_out)
+            for side in (self.train, self.held_out + self.gate)
         ]
-        scenes, settings = self.train + self.held_out, self.settings
+        scenes, settings = self.scenes, self.settings
         rows = [(scene.photo.digest, row.question, row.answer) for scene in scenes for row in scene.answered]
         partly_boxed = [(scene.photo.digest, sorted(scene.partly_boxed)) for scene in scenes if scene.partly_boxed]
         names = [scene.photo.name for scene in scenes] if len(settings.images) != 1 else []  # their folders seed draws
@@ -87,14 +98,24 @@ class Calibration:
         return digest(sides, settings.seed, settings.noise_steps, settings.suffix, *optional)
 
 
-def calibrate(settings: FitSettings) -> Calibration:
-    """Label the photos, from annotations or by the detector, and hold a quarter out."""
+def split_photos(settings: FitSettings, seen: Sequence[str] = ()) -> Calibration:
+    """Label the photos, from annotations or by the detector, and hold some out.
+
+    `seen` are the fingerprints of photos that an earlier fit has used. Those cannot be held out.
+    """
     choose = partial(drawn, seed=settings.seed, limit=settings.limit)
     usable, counts, origin = (_annotated if settings.annotations else _detected)(settings, choose)
     workers.say_counts(+counts)
     _need_photos(len(usable), "are taken and have labels that can be used")
-    held_out = min(round(HELD_OUT * len(usable)), MOST_HELD_OUT)
-    calibration = Calibration(usable[held_out:], usable[:held_out], dict(+counts), settings, origin)
+    used = {photo.digest for photo in look_alikes([scene.photo for scene in usable], seen)}
+    new = [scene for scene in usable if scene.photo.digest not in used]
+    _need_photos(len(new), "are new to the steering of --start", 1)
+    held_out = new[: min(max(1, round(settings.held_out * len(usable))), MOST_HELD_OUT)]
+    taken = {scene.photo.digest for scene in held_out}
+    train = [scene for scene in usable if scene.photo.digest not in taken]
+    for_gate = min(len(held_out) // 2, GATE_PHOTOS[-1])
+    cut = len(held_out) - (for_gate if settings.refining and for_gate in GATE_PHOTOS else 0)
+    calibration = Calibration(train, held_out[:cut], held_out[cut:], dict(+counts), settings, origin)
     _need_photos(len(calibration.paired), "training photos show a labelled object or have a question", MIN_PAIRED)
     _say_what_is_used(calibration)
     return calibration

@@ -70,6 +70,14 @@ def with_open_answers(score: float | None, figures: Figures) -> float:
     return (yes_no * (score or 0.0) + others * (figures["answer_probability"] or 0.0)) / (yes_no + others)
 
 
+def merit(figures: Figures) -> float:
+    """Telling present from absent, which no yes-bias changes. Within objects, no prior about them does either."""
+    pooled = figures.get("auroc")
+    if pooled is None:  # the yes/no questions, if any, all have one answer
+        return with_open_answers(figures.get("accuracy"), figures)
+    return with_open_answers((pooled + (figures["auroc_within_objects"] or pooled)) / 2, figures)
+
+
 def _yes_no_questions(calibration: Calibration, scene: Scene) -> list[YesNoQuestion]:
     wording, seed, view = calibration.wording, calibration.settings.seed, View(scene.photo)
     objects = [item for split in SPLITS for item in calibration.poll.objects(scene, split, seed)]

@@ -12,6 +12,7 @@ import typer
 import ict
 from ict import settings
 from ict.benchmarks import BENCHMARKS, Benchmark
+from ict.benchmarks.settings import CalibrateSettings
 from ict.cli import printing
 from ict.cli.options import takes
 from ict.cli.score import scores
@@ -118,14 +119,32 @@ def download(**options: Any) -> None:
 
 
 @app.command()
+@takes(settings.CheckSettings, arguments=["steering"])
+def check(**options: Any) -> None:
+    """Show what a steering does to other skills. Exits with 1 on clear harm."""
+    found = ict.check(**options)
+    printing.result(found)
+    if found.harms:
+        raise typer.Exit(1)
+
+
+@app.command()
+@takes(CalibrateSettings, arguments=["steering", "files"])
+def calibrate(**options: Any) -> None:
+    """Set a steering to a chosen rate of false yeses on your own questions."""
+    printing.result(ict.calibrate(**options))
+
+
+@app.command()
 def inspect(
     steering: SteeringName,
     npz: Annotated[Path | None, typer.Option(help="Also write the arrays to this new NumPy file.")] = None,
     strength: Annotated[float, typer.Option(help="A factor on the shifts and gains.")] = 1.0,
+    threshold: Annotated[settings.Threshold | None, typer.Option(help="Which of its two thresholds.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole card as JSON.")] = False,
 ) -> None:
     """Show a steering's heads, strengths, origin and held-out scores."""
-    loaded = ict.Steering.load(steering).scaled(strength)
+    loaded = ict.Steering.load(steering).at(threshold).scaled(strength)
     if npz:
         loaded.save_npz(npz)
     if as_json:

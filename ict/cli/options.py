@@ -48,6 +48,7 @@ def takes(
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         fields = {name: field for name, field in fields_of(model).items() if not field.json_schema_extra}
+        fields = {name: fields[name] for name in (*arguments, *fields) if name in fields}
         added = [_parameter(name, field, name in arguments, name in remembered) for name, field in fields.items()]
 
         def run(**given: Any) -> None:

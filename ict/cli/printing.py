@@ -13,8 +13,9 @@ from rich.table import Table as RichTable
 from ict.benchmarks import benchmark_named
 from ict.errors import SHOWN
 from ict.evaluation.caption_files import Captions, skipped_file
-from ict.report.tables import Table, differences_table, figure, figures_table, title
+from ict.report.tables import Table, check_table, differences_table, figure, figures_table, title
 from ict.runs import workers
+from ict.scoring.findings import Check
 from ict.steering.artifact import Steering
 
 PART_FIGURES = "n score false_yes false_no recall accuracy precision f1 yes_ratio auroc unparsed near_misses"
@@ -50,7 +51,8 @@ def steering(shown: Steering, heads: bool = False) -> None:
     card, target = shown.card, shown.card.target
     print(
         f"{card.method} steering for {target.model},",
-        f"{'with' if target.tiles else 'no'} tiles, at {card.positions} positions",
+        f"{'with' if target.tiles else 'no'} tiles, at {card.positions} positions"
+        + (f" and the {card.threshold} threshold" if card.threshold else ""),
     )
     print("{} layers of {} heads of width {}; revision {}".format(*target.geometry, target.revision))
     print("; ".join(f"{key}: {value}" for key, value in card.origin.items() if key != "versions"))
@@ -64,12 +66,19 @@ def steering(shown: Steering, heads: bool = False) -> None:
                 *(f"{a}.{b} ({accuracy[a, b]:.0%})" for a, b in chosen),
             )
     if card.held_out:
-        print("On the held-out calibration photos, where the settings were also chosen:")
+        print("On the photos where the settings were chosen:")
         entries("method", card.held_out, "n false_yes recall accuracy yes_ratio auroc auroc_within_objects")
         if "open_answers" in card.held_out.get("greedy", {}):
             entries("method", card.held_out, "open_answers exact_match answer_probability")
     if card.captions:
         entries("captions", card.captions, "invented_objects missed_objects repetition")
+    if card.check:
+        check(card.check)
+
+
+def check(found: Check) -> None:
+    table(check_table(found))
+    print(found.summary)
 
 
 def captions(done: Captions) -> None:
@@ -87,6 +96,8 @@ def result(value: Any) -> None:
         steering(value)
     elif isinstance(value, Path | list):
         print("Wrote", *(value if isinstance(value, list) else [value]))
+    elif isinstance(value, Check):
+        check(value)
     elif isinstance(value, Captions):
         captions(value)
     else:

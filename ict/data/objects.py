@@ -40,6 +40,17 @@ EVERYDAY = {
     "refrigerator": "fridge",
 }
 
+# Everyday things beyond COCO's 80. Surfaces such as "sky" and "wall" are left out, because detectors miss them.
+_MORE_NAMES = (
+    "awning,balloon,banner,barrel,basket,bathtub,belt,blanket,box,bracelet,bridge,bucket,building,bush,"
+    "cabinet,camera,candle,cart,chimney,counter,curtain,desk,door,drawer,dress,faucet,fence,fireplace,"
+    "flag,flower,glove,goggles,guitar,hat,headphones,helmet,house,jacket,jar,ladder,lamp,mirror,"
+    "mountain,napkin,necklace,net,newspaper,pan,pen,picture frame,pillow,plate,pole,poster,railing,rock,"
+    "rope,rug,scarf,shelf,shoe,sign,speaker,staircase,statue,street lamp,sunglasses,tent,tomato,towel,"
+    "tower,toy,trash can,tray,tree,watch,wheel,window"
+)
+MORE_NAMES = _MORE_NAMES.split(",")
+
 _ENDINGS = (("ves", "fe"), ("ves", "f"), ("s", ""), ("es", ""), ("ies", "y"), ("men", "man"))
 _ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe", "animal", "cub")
 # CHAIR's two-word phrases whose parts would mislead, each with the one word that it stands for.
@@ -127,6 +138,18 @@ def split_words(text: str) -> list[str]:
 
 def with_article(name: str) -> str:
     return f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
+
+
+def plural(name: str) -> str:
+    *start, last = name.split() or [name]
+    irregular = {one: many for many, one in IRREGULAR.items()} | {"person": "people", "sheep": "sheep"}
+    if last in irregular:
+        last = irregular[last]
+    elif last.endswith(("ss", "us", "sh", "ch", "x")):
+        last += "es"
+    elif not last.endswith("s"):
+        last = re.sub(r"(?<![aeiou])y$", "ie", last) + "s"
+    return " ".join([*start, last])
 
 
 def object_asked(question: str) -> str | None:

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from ict.data.labels import read_labels
@@ -77,6 +78,13 @@ class Poll:
         elif split == "adversarial":
             absent.sort(key=lambda name: -self.affinity(scene, name))
         return [item for yes, no in zip(present, absent, strict=False) for item in ((yes, True), (no, False))]
+
+    def absent(self, scene: Scene, count: int, rng: random.Random) -> list[str]:
+        """Absent objects, in turn from each of the three splits."""
+        shuffled = rng.sample(scene.absent, len(scene.absent))
+        popular = sorted(shuffled, key=lambda name: -self.frequency[name])
+        adversarial = sorted(shuffled, key=lambda name: -self.affinity(scene, name))
+        return list(dict.fromkeys(chain(*zip(adversarial, popular, shuffled, strict=True))))[:count]
 
 
 def _with_subjects(scene: Scene, counts: Counter[str]) -> Scene:

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ict.data.categories import as_words
-from ict.data.objects import object_asked
+from ict.data.objects import Lexicon, object_asked
 from ict.data.photos import Box, Photo
 
 _PLAIN_PRESENCE = re.compile(r"is there an? [^?]+ in (the|this) \w+\s*(\?|$)", re.I)
@@ -36,6 +36,8 @@ class Scene:
     absent: list[str]
     partly_boxed: frozenset[str] = frozenset()  # present objects that may also be outside their boxes
     answered: tuple[AnsweredQuestion, ...] = ()
+    detected: bool = False  # its boxes are a detector's, which misses objects and finds others twice
+    extra: frozenset[str] = frozenset()  # names that a detector has labelled beyond the labels' own
 
     @property
     def has_box(self) -> bool:
@@ -63,6 +65,12 @@ class LabelSource:
     @property
     def origin(self) -> str:
         return f"{'model-labelled ' * self.model_labelled}{self.kind} ({self.path.resolve().name})"
+
+
+def lexicon_of(scenes: Iterable[Scene]) -> Lexicon:
+    """For reading their captions. Extra names are left out: a detector finds too few of them to judge a caption by."""
+    names = {name for scene in scenes for name in (*scene.boxes, *scene.absent) if name not in scene.extra}
+    return Lexicon.everyday(sorted(names))
 
 
 def merged(scenes: Sequence[Scene], counts: Counter[str]) -> Scene:

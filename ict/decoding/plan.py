@@ -1,17 +1,22 @@
 """One way of answering, with its steering loaded and its method built. Nothing here needs the model."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ict.decoding.settings import DecodingSettings
 from ict.errors import IctError
 from ict.methods.base import Plain
 from ict.runs.files import digest
 from ict.scoring.results import GREEDY
-from ict.settings import ModelSettings
+from ict.settings import GivenSteering, ModelSettings
 from ict.steering.artifact import Steering
 
 LEVEL_NAMES = {"image": "ICT, image level", "object": "ICT, object level", "ict": "ICT"}
+
+
+class Length(NamedTuple):
+    max_new_tokens: int
+    first_token: bool  # whether a first token of yes or no ends the answer
 
 
 def load_steering(source: Any) -> Steering:
@@ -20,6 +25,10 @@ def load_steering(source: Any) -> Steering:
     if not isinstance(source, str):
         raise IctError(f"A steering must be a name, a path or a Steering, not {type(source).__name__}.")
     return Steering.load(source)
+
+
+def given_steering(settings: GivenSteering) -> Steering:
+    return load_steering(settings.steering).at(settings.threshold).scaled(settings.strength)
 
 
 def for_steering(settings: ModelSettings, steering: Steering | None) -> ModelSettings:
@@ -42,7 +51,7 @@ class Decoding:
 
     @cached_property
     def steering(self) -> Steering | None:
-        part = self.source.part(self.settings.part, self.seed) if self.source else None
+        part = self.source.at(self.settings.threshold).part(self.settings.part, self.seed) if self.source else None
         return part.scaled(self.settings.strength) if part else None
 
     @property
@@ -53,7 +62,7 @@ class Decoding:
     def about(self) -> dict[str, Any]:
         """All that decides its answers. The steering counts by its content, not by its path."""
         settings = self.settings
-        about = settings.model_dump(mode="json", exclude_defaults=True, exclude={"steering", "part"})
+        about = settings.model_dump(mode="json", exclude_defaults=True, exclude={"steering", "part", "threshold"})
         if steering := self.steering:
             card = steering.card
             about["shifts"] = digest(steering.checksum, card.alpha, card.beta, card.positions)
@@ -80,4 +89,6 @@ class Decoding:
             name = f"{kind.replace('-', ' ')}, seed {self.seed}"
         else:
             name = LEVEL_NAMES.get(kind, f"{source.card.name or kind} steering")
+        if self.steering and self.steering.card.threshold == "balanced":
+            name += ", balanced"
         return name if strength == 1 else f"{name}, strength {strength:g}"

@@ -7,7 +7,15 @@ from pydantic import BeforeValidator, PlainSerializer, model_validator
 from ict.decoding.own_code import code_digest, imported
 from ict.methods import MethodConfigs
 from ict.methods.base import Method, MethodConfig, Search
-from ict.settings import MAX_PROMPT_CHARACTERS, ModelSettings, NameOrObject, Part, PromptSettings, Settings, option
+from ict.settings import (
+    MAX_PROMPT_CHARACTERS,
+    ModelSettings,
+    NameOrObject,
+    Part,
+    PromptSettings,
+    StrengthSettings,
+    option,
+)
 
 AS_CODE = PlainSerializer(lambda code: None if code is None else code_digest(code), when_used="json")
 
@@ -27,18 +35,18 @@ def _processor(value: Any) -> Any:
     return processor
 
 
-class SteeringSettings(Settings):
+class SteeringSettings(StrengthSettings):
     steering: NameOrObject = option(
         None,
         "Steering file, shipped name or hub id; in Python, also a Steering. Its model and tiling are the defaults.",
     )
-    strength: float = option(1.0, "A factor on the steering's shifts and gains.")
     part: Part | None = option(None, "Apply this part of the steering, or a random control in its place.")
 
     @model_validator(mode="after")
     def _has_a_steering(self) -> Self:
-        if self.steering is None and (self.part or self.strength != 1):
-            raise ValueError(f"{'part' if self.part else 'strength'} needs a steering")
+        given = {"part": self.part, "strength": self.strength != 1, "threshold": self.threshold}
+        for name in (name for name, value in given.items() if value and self.steering is None):
+            raise ValueError(f"{name} needs a steering")
         return self
 
 

@@ -22,6 +22,7 @@ from ict.models.heads import after_layers, decoder_of, geometry, is_steered
 from ict.models.prompts import PromptFormat
 from ict.models.state import evaluating, has_hooks, replaced, using_attention
 
+GRIDS = "image_grid_pinpoints"  # which some families change to switch tiles off
 CERTAIN = 1e4  # as a margin
 NOT_FINITE = (
     "The model's activations are not finite. Use --dtype bfloat16 or float32, lower the steering's strength, "
@@ -35,7 +36,9 @@ class Engine:
     def __init__(self, model: Any, processor: Any, tiles: bool = True, compile: bool | None = None) -> None:
         self.model, self.decoder, self.geometry = model, decoder_of(model), geometry(model)
         self.family = FAMILIES.get(model.config.model_type, Family())
-        options = self.family.no_tiles(model.config, processor) if self.family.no_tiles and not tiles else {}
+        holders = [one for one in (model.config, getattr(processor, "image_processor", None)) if hasattr(one, GRIDS)]
+        self._own_grids = [(one, GRIDS, getattr(one, GRIDS)) for one in holders]
+        options = self._processor_options(processor, tiles)
         self.format = PromptFormat(processor, self.family, model.generation_config.eos_token_id)
         self.encoder = Encoder(model, self.format, options)
         self.device, self.dtype = self.encoder.device, model.get_input_embeddings().weight.dtype
@@ -48,6 +51,17 @@ class Engine:
         self.hooked = False  # whether the caller has hooks on the decoder or the output head
         self.accepted: set[Any] = set()  # the steerings that were checked against these weights
         self._running = False
+
+    def _processor_options(self, processor: Any, tiles: bool) -> dict[str, Any]:
+        return self.family.no_tiles(self.model.config, processor) if self.family.no_tiles and not tiles else {}
+
+    @contextmanager
+    def tiling(self, tiles: bool) -> Iterator[None]:
+        """A block in which photos are cut as the processor itself would cut them, or else not at all."""
+        with replaced(self._own_grids):
+            options = self._processor_options(self.format.processor, tiles)
+            with replaced([(self.encoder, "options", options)]):
+                yield
 
     @contextmanager
     def running(self) -> Iterator[None]:

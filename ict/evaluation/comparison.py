@@ -3,16 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from ict.benchmarks import benchmark_named
 from ict.evaluation.groups import photo_groups
 from ict.runs import workers
 from ict.runs.outputs import Destination
-from ict.scoring.intervals import Comparison, Interval
+from ict.scoring.intervals import Bootstrap, Comparison
 from ict.scoring.results import COSTS, GREEDY, INDEX, QUESTIONS, YES_BIAS, Results
 
-RESAMPLES = 1000
 FEWEST_PHOTOS = 10  # below this, resampling photos says nothing
 COMPARISON, METRICS = "comparison.json", "metrics.json"
 
@@ -32,7 +29,7 @@ def controls_of(results: Results) -> list[str]:
 
 
 def compare(results: Results) -> list[Comparison]:
-    """One row per method. Every method sees the same resamples, which is what makes the intervals paired."""
+    """One row per method."""
     benchmark = benchmark_named(results.benchmark)
     photo = photo_groups(results.items)
     photos, scorers = int(photo.max()) + 1, {method: benchmark.scorer(results, method) for method in results.methods}
@@ -49,22 +46,10 @@ def compare(results: Results) -> list[Comparison]:
             row.verdict = f"{row.method} cannot be judged: {why}."
         return list(rows.values())
 
-    names, rng = list(scorers[controls[0]](None)), np.random.default_rng(0)
-    samples = {method: np.empty((RESAMPLES, len(names))) for method in scorers}
-    for draw in range(RESAMPLES):
-        weights = np.bincount(rng.integers(photos, size=photos), minlength=photos).astype(float)[photo]
-        for method, scorer in scorers.items():
-            samples[method][draw] = np.array(list(scorer(weights).values()), dtype=float)
+    resampled = {method: Bootstrap(scorer, photo) for method, scorer in scorers.items()}
     for method, row in rows.items():
         for control in controls[: controls.index(method)] if method in controls else controls:
-            gaps = (samples[method] - samples[control]).T
-            row.against[control] = {
-                name: Interval(
-                    row.figures[name] - rows[control].figures[name], *np.nanpercentile(gap, [2.5, 97.5]).tolist()
-                )
-                for name, gap in zip(names, gaps, strict=True)
-                if np.isfinite(gap).any()
-            }
+            row.against[control] = resampled[method].minus(resampled[control])
     for row in others:
         row.verdict = f"{row.method} {benchmark.verdict(row, rows[controls[0]], photos)}."
     return list(rows.values())

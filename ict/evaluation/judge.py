@@ -18,6 +18,7 @@ from ict.runs import journal
 from ict.runs.files import digest
 from ict.runs.folder import claim, locked, stage
 from ict.scoring.results import Item, Response, Results
+from ict.settings import host_of
 
 REPLIES = "replies.jsonl"
 PROMPT = """Two assistants answered the same request about this photo. Score each answer from 1 to 10, twice.
@@ -82,13 +83,13 @@ def judge(settings: JudgeSettings) -> Evaluation:
         for texts in (pair, pair[::-1])
     ]
     keys, url = [digest(photo.digest, prompt) for photo, prompt in jobs], urlsplit(settings.endpoint)
-    who = {"judge": settings.judge, "endpoint": url.netloc.rpartition("@")[2]}  # a whole URL may hold a key
+    who = {"judge": settings.judge, "endpoint": host_of(settings.endpoint)}
     with locked(settings.out):
         written = [*result_names("judge", ["judge"]), REPLIES]
         out = claim(settings.out, "judge", who | {"answers": digest(keys)}, written, settings.replace)
         ask = partial(judge_client.replies, settings.endpoint, settings.judge, settings.key_variable, settings.parallel)
         folder = stage(settings.out, "whole-replies", who, url.path)
-        done = journal.complete(folder, dict(zip(keys, jobs, strict=True)), ask, "Judging")
+        done = journal.complete_unordered(folder, dict(zip(keys, jobs, strict=True)), ask, "Judging")
         replies = [(done[one], done[other]) for one, other in batched(keys, 2)]
         rows = zip(questions, replies, strict=True)
         out.write_lines(REPLIES, ({"question_id": q.id, "in_order": a, "swapped": b} for q, (a, b) in rows))

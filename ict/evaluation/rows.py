@@ -51,7 +51,8 @@ class Table:
         return name
 
     def _add_part(self, part: str | None, seed: int = 0) -> None:
-        self._add(seed=seed, steering=self.steering, strength=self._asked.strength, part=part)
+        asked = self._asked
+        self._add(seed=seed, steering=self.steering, strength=asked.strength, threshold=asked.threshold, part=part)
 
     def _add_candidates(self, photos: Collection[str]) -> None:
         settings = self.settings

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, compress
+from typing import TYPE_CHECKING, Any
 
 from ict.benchmarks import benchmark_named
 from ict.benchmarks.base import Benchmark, Entry
@@ -9,12 +10,11 @@ from ict.benchmarks.settings import EvalSettings
 from ict.data.chats import Chat
 from ict.data.photos import look_alikes
 from ict.data.prompts import with_instruction
-from ict.decoding.plan import for_steering
-from ict.engine.checkpoint import Checkpoint
-from ict.errors import refuse
-from ict.evaluation.answering import Length, answer_all
+from ict.decoding.plan import Length, for_steering
+from ict.errors import IctError, refuse
 from ict.evaluation.comparison import Evaluation, conclude, result_names
 from ict.evaluation.rows import Table
+from ict.evaluation.served import Served
 from ict.evaluation.yes_bias import yes_bias
 from ict.runs.files import digest
 from ict.runs.folder import claim, locked, stage
@@ -22,6 +22,9 @@ from ict.runs.outputs import check_folder
 from ict.scoring.results import GREEDY, YES_BIAS, Item, Results
 from ict.settings import YES_NO_TOKENS, ModelSettings
 from ict.steering.artifact import Steering
+
+if TYPE_CHECKING:
+    from ict.evaluation.local import Local
 
 
 def evaluate(name: str, settings: EvalSettings) -> Evaluation:
@@ -39,10 +42,9 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
     methods = {method: row.about for method, row in table.rows.items()}
 
     with locked(settings.out):
-        checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steerings[0] if steerings else None))
-        made = [row.method.prepare(checkpoint, chats) for row in table.rows.values()]
-        answering = checkpoint.identity | {"methods": methods, "length": [*chain(*sorted(set(lengths)))]}
-        answering |= {"edits": digest(made), "system": settings.system}
+        model = Served(settings, chats, any(yes_no)) if settings.endpoint else _local(settings, table, steerings, chats)
+        answering = model.identity | {"methods": methods, "length": [*chain(*sorted(set(lengths)))]}
+        answering["system"] = settings.system
         questions = [{key: value for key, value in item.to_json().items() if key != "path"} for item in items]
         inputs = answering | {
             "questions or photos": digest(questions, dataset.synonyms),
@@ -53,15 +55,24 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
         notes = {"settings": settings.model_dump(mode="json"), "overlap": overlap}
         out = claim(settings.out, name, inputs, names, settings.replace, **notes)
 
-        folder = stage(settings.out, "answers", answering, checkpoint.runtime)
-        responses, costs = answer_all(checkpoint, table.rows, chats, lengths, folder)
-        if any(yes_no) and settings.controls:
-            calibrated = _calibrated_bias(steerings, [*compress(items, yes_no)], checkpoint, settings.system)
+        responses, costs = model.answer(lengths, stage(settings.out, "answers", answering, model.runtime))
+        margins = [one.margin for one in compress(responses[GREEDY], yes_no)] if settings.controls else []
+        if margins and None not in margins:  # a server may give none
+            calibrated = _calibrated_bias(steerings, [*compress(items, yes_no)], model.identity, settings.system)
             responses[YES_BIAS], about = yes_bias(items, responses[GREEDY], calibrated)
             methods = {GREEDY: methods[GREEDY], YES_BIAS: about} | methods
-        return conclude(
-            Results(name, checkpoint.name, items, responses, methods, table.main, dataset.synonyms, costs), out
-        )
+        results = Results(name, model.identity["model"], items, responses, methods, table.main, dataset.synonyms, costs)
+        return conclude(results, out)
+
+
+def _local(settings: EvalSettings, table: Table, steerings: Sequence[Steering], chats: Sequence[Chat]) -> "Local":
+    """Only here is torch imported, after the options and the files have been checked."""
+    chosen = for_steering(settings.only(ModelSettings), steerings[0] if steerings else None)
+    if not chosen.model:
+        raise IctError("Name a model with --model, or a steering file with --steering.")
+    from ict.evaluation.local import Local
+
+    return Local(chosen, table.rows, chats)
 
 
 def _length(entry: Entry, settings: EvalSettings, benchmark: Benchmark) -> Length:
@@ -110,11 +121,11 @@ def _overlap(entries: Sequence[Entry], steerings: Sequence[Steering], allowed: b
 
 
 def _calibrated_bias(
-    steerings: Sequence[Steering], items: Sequence[Item], checkpoint: Checkpoint, system: str | None
+    steerings: Sequence[Steering], items: Sequence[Item], identity: dict[str, Any], system: str | None
 ) -> float | None:
     """A steering's own yes-bias. One that was tuned under another prompt or tiling would be a straw man."""
     for card in (steering.card for steering in steerings if steering.card.yes_bias is not None):
         same_prompt = card.system == system and all(item.prompt.endswith(f"?{card.suffix}") for item in items)
-        if same_prompt and card.target.tiles == checkpoint.tiles:
+        if same_prompt and card.target.tiles == identity["tiles"]:
             return card.yes_bias
     return None

@@ -81,7 +81,7 @@ def write_pairs(calibration: Calibration, folder: Path) -> None:
     with atomic(folder / "pairs.jpg") as temporary:
         sheet.save(temporary, "JPEG", quality=85)
     train = [entry(scene, pairs_of(calibration, scene)) for scene in calibration.train]
-    held_out = [entry(scene, []) for scene in calibration.held_out]
+    held_out = [entry(scene, []) for scene in calibration.held_out + calibration.gate]
     pictured = [pairs[-1].name or pairs[-1].trusted.questions[0] for _, pairs in samples]
     write_json(
         folder / "pairs.json",

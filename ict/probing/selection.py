@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 from ict.calibration.split import Calibration
-from ict.calibration.validation import Validation, with_open_answers
+from ict.calibration.validation import Validation, merit
 from ict.engine.checkpoint import Checkpoint
 from ict.runs import journal
 from ict.runs.folder import stage
@@ -14,7 +14,7 @@ from ict.steering.artifact import Steering
 from ict.steering.hooks import as_shift
 
 SHARES_OF_HEADS = (1 / 16, 1 / 8, 1 / 4)
-STRENGTHS = (0.0, 0.5, 1.0, 2.0)
+STRENGTHS = (0.0, 0.5, 1.0, 2.0, 4.0)
 SWEPT_FIGURES = ("accuracy", "auroc", "yes_ratio", "answer_probability")
 
 
@@ -28,11 +28,16 @@ def candidates(settings: ProbeSettings, heads: int, object_level: bool = True) -
 
 
 def select(probed: Steering, calibration: Calibration, checkpoint: Checkpoint) -> Steering:
-    """The most accurate candidate, and the weakest among equals, with the sweep and the yes-bias on its card."""
+    """The candidate that best tells true from false, with the sweep and the yes-bias on its card.
+
+    Accuracy would reward a lean toward yes, so it only has to be no lower than the unsteered model's.
+    The weakest among equals wins.
+    """
     settings, validation = calibration.settings, Validation(calibration)
     grid = candidates(settings, probed.arrays["image.accuracy"].size, calibration.has_object_level)
     shifts = [as_shift(probed.ict(k, alpha, beta)) if alpha or beta else None for k, alpha, beta in grid]
-    inputs = calibration.key, checkpoint.identity, checkpoint.runtime, grid, probed.card.positions
+    candidate = grid, probed.card.positions, probed.checksum
+    inputs = calibration.key, len(calibration.held_out), checkpoint.identity, checkpoint.runtime, *candidate
     done = journal.complete(
         stage(settings.out, "sweep", *inputs),
         {str(number): batch for number, batch in enumerate(validation.batches)},
@@ -41,8 +46,10 @@ def select(probed: Steering, calibration: Calibration, checkpoint: Checkpoint) -
     )
     greedy, *tried = validation.outcomes(list(done.values()))
     scores = [outcome.metrics() for outcome in tried]
-    best = max(range(len(grid)), key=lambda index: with_open_answers(scores[index].get("accuracy"), scores[index]))
     held_out, bias = {"greedy": greedy.metrics()}, None
+    floor = held_out["greedy"].get("accuracy") or 0
+    ranks = [((score.get("accuracy") or 0) >= floor, merit(score)) for score in scores]
+    best = ranks.index(max(ranks))
     if len(validation.labels):
         bias = best_bias(validation.labels, greedy.margins)
         held_out["yes-bias"] = replace(greedy.yes_no, said=(greedy.margins + bias > 0).astype(int)).metrics()

@@ -167,6 +167,10 @@ def fit_section(folder: Path, run: str) -> Section:
         for method, scores in card.held_out.items():
             table += [[method, *(figure(name, scores[name]) for name in columns)]] if "open_answers" in scores else []
         section.tables.append((f"On {scored['open_answers']:,} open questions about held-out photos. {caveat}", table))
+    if card.check:
+        section.notes.append(card.check.summary)
+        if findings := tables.check_table(card.check):
+            section.tables.append(("The gate, on photos that chose nothing.", findings))
     if (pairs / "pairs.jpg").exists():
         names = ", ".join(read_json(pairs / "pairs.json")["pictured"])
         picture = figures.embedded((pairs / "pairs.jpg").read_bytes(), "jpeg")

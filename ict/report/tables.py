@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ict.benchmarks.base import Benchmark, Column
+from ict.scoring.findings import Check
 from ict.scoring.intervals import Comparison, Interval
 from ict.scoring.results import YES_BIAS, Results
 
@@ -80,6 +81,15 @@ def breakdown_table(benchmark: Benchmark, results: Results) -> Table:
         for name, count in parts.items()
     ]
     return [["part", "n", *found], *body] if len(body) > 1 else []
+
+
+def check_table(check: Check) -> Table:
+    table = [["skill", "questions", "unsteered", "steered", "change", ""]]
+    for one in check.findings:
+        column, label = Column(one.figure), f"{one.where}: {title(one.figure)}"
+        figures = (figure(one.figure, value, percent=True) for value in (one.unsteered, one.steered))
+        table.append([label, str(one.questions), *figures, _interval(column, one.change), "harm" * one.harm])
+    return table if check.findings else []
 
 
 def _interval(column: Column, interval: Interval | None) -> str:

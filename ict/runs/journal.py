@@ -31,14 +31,21 @@ def complete[Unit](
 
     `work` yields one JSON value per unit, in order, and is not called when nothing is left.
     """
+    return complete_unordered(folder, units, lambda todo: zip(range(len(todo)), work(todo), strict=True), label)
+
+
+def complete_unordered[Unit](
+    folder: Path, units: Mapping[str, Unit], work: Callable[[list[Unit]], Iterable[tuple[int, Any]]], label: str
+) -> dict[str, Any]:
+    """`complete`, for work that yields each unit's place in its list with the value, in any order."""
     done = read(folder)
     workers.wait()  # all processes must divide the same remainder
     if keys := workers.share([key for key in units if key not in done]):
         folder.mkdir(parents=True, exist_ok=True)
         results = workers.progress(work([units[key] for key in keys]), len(keys), label)
         with (folder / f"{uuid.uuid4().hex}.jsonl").open("w", encoding="utf-8") as part:
-            for key, value in zip(keys, results, strict=True):
-                print(json.dumps([key, value]), file=part, flush=True)
+            for place, value in results:
+                print(json.dumps([keys[place], value]), file=part, flush=True)
     workers.wait()
     del done
     done = read(folder)

@@ -1,8 +1,15 @@
 """A method's figures, and its differences from the controls."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ict.scoring.yes_no import Array
+
+Scorer = Callable[[Array | None], Mapping[str, float | None]]  # from a weight for each question to the figures
+RESAMPLES = 1000
 ENOUGH_PHOTOS = 30  # to say that two methods do not differ
 
 
@@ -27,6 +34,29 @@ class Comparison:
     figures: dict[str, Any]
     against: dict[str, dict[str, Interval]] = field(default_factory=dict)  # by control, then by figure
     verdict: str = ""
+
+
+def resampled_weights(groups: Array, resamples: int = RESAMPLES) -> Iterator[Array]:
+    """A weight for each question, as whole groups are drawn with replacement. Every call gives the same draws."""
+    count, rng = int(groups.max()) + 1, np.random.default_rng(0)
+    for _ in range(resamples):
+        yield np.bincount(rng.integers(count, size=count), minlength=count).astype(float)[groups]
+
+
+class Bootstrap:
+    """One method's figures under the resamples that every method sees, which is what makes intervals paired."""
+
+    def __init__(self, scorer: Scorer, groups: Array) -> None:
+        self.figures = scorer(None)
+        self.samples = np.array([[*scorer(weights).values()] for weights in resampled_weights(groups)], dtype=float)
+
+    def minus(self, control: "Bootstrap") -> dict[str, Interval]:
+        intervals = {}
+        for name, gaps in zip(self.figures, (self.samples - control.samples).T, strict=True):
+            ours, theirs = self.figures[name], control.figures[name]
+            if ours is not None and theirs is not None and np.isfinite(gaps).any():
+                intervals[name] = Interval(ours - theirs, *np.nanpercentile(gaps, [2.5, 97.5]).tolist())
+        return intervals
 
 
 def no_difference(control: str, interval: Interval, tolerance: float, photos: int) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from ict.errors import IctError
 from ict.runs.files import atomic, bytes_digest, digest
 from ict.runs.outputs import check_file
-from ict.settings import Part
+from ict.settings import Part, Threshold
 from ict.steering.arrays import checked, random_masks, randomised, top_heads
 from ict.steering.card import Card, Positions, Target
 from ict.steering.finding import find_steering
@@ -22,6 +22,7 @@ from ict.steering.storage import Array, checksum_of, read_steering, steering_byt
 
 Site = Literal["heads", "residual"]
 LEVELS = ("image", "object")
+EDITS = ("final.", "cautious.", "balanced.")  # the arrays that are applied, and each threshold's last layer of them
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,12 +100,15 @@ class Steering:
         with atomic(Path(path)) as temporary, temporary.open("wb") as file:
             np.savez(file, **arrays)
 
-    def apply(self, model: Any, strength: float = 1.0) -> AbstractContextManager[None]:
+    def apply(
+        self, model: Any, strength: float = 1.0, threshold: Threshold | None = None
+    ) -> AbstractContextManager[None]:
         """Steer a model inside a `with` block. It is as it was afterwards.
 
         Args:
             model: A transformers model, also compiled or under PEFT; a pipeline; or the result of `ict.load`.
             strength: A factor on the shifts and the gains.
+            threshold: "cautious" or "balanced". See `at`.
 
         Example:
             with steering.apply(model, strength=0.5):
@@ -112,7 +116,7 @@ class Steering:
         """
         from ict.steering.hooks import applied  # which imports torch
 
-        return applied(self.scaled(strength), model)
+        return applied(self.at(threshold).scaled(strength), model)
 
     def shifts(self) -> Array:
         """What `apply` adds to each head's output: [layers, heads, width]."""
@@ -145,6 +149,22 @@ class Steering:
         arrays = {name: bytes_digest(array.astype(np.float32).tobytes()) for name, array in self._applied().items()}
         return digest(arrays, self.card.target.geometry, self.card.positions)
 
+    def at(self, threshold: Threshold | None) -> "Steering":
+        """The steering at one of its thresholds. One that has a single threshold stays as it is.
+
+        "cautious", the default, says no more false yeses than the unsteered model. "balanced" says yes as often as
+        the held-out questions were true.
+        """
+        if threshold not in (None, *get_args(Threshold)):
+            raise IctError(f'The threshold must be "cautious" or "balanced", not {threshold!r}.')
+        if threshold is None or self.card.threshold in (None, threshold):
+            return self
+        arrays = dict(self.arrays)
+        for kind in ("shift", "gain"):
+            if f"final.{kind}" in arrays:
+                arrays[f"final.{kind}"] = np.stack([*arrays[f"final.{kind}"][:-1], arrays[f"{threshold}.{kind}"]])
+        return Steering(self.card, arrays).with_card(threshold=threshold, check=None)
+
     def scaled(self, strength: float) -> "Steering":
         """The steering with its shifts and gains times `strength`, and without the scores that no longer hold."""
         if not isinstance(strength, Real) or not math.isfinite(strength):
@@ -154,8 +174,12 @@ class Steering:
         card, factor = self.card, float(strength)
         weights = {key: factor * value for key, value in {"alpha": card.alpha, "beta": card.beta}.items() if value}
         origin = card.origin | {"strength": factor * card.origin.get("strength", 1)}
-        final = {name: factor * array for name, array in self.arrays.items() if name.startswith("final.")}
-        return Steering(card, {**self.arrays, **final}).with_card(**weights, origin=origin, held_out={}, captions={})
+        final = {name: factor * array for name, array in self.arrays.items() if name.startswith(EDITS)}
+        return Steering(card, {**self.arrays, **final}).without_scores().with_card(**weights, origin=origin)
+
+    def without_scores(self) -> "Steering":
+        """For a steering that has been changed, so that what was measured no longer holds."""
+        return self.with_card(held_out={}, captions={}, check=None)
 
     def __mul__(self, strength: float) -> "Steering":
         return self.scaled(strength)
@@ -204,7 +228,9 @@ class Steering:
             raise IctError(f"This is a {self.card.method} steering, so it has no ICT levels.")
         given = {name: value for name, value in {"k": k, "alpha": alpha, "beta": beta}.items() if value is not None}
         card = self.with_card(method="ict", positions=self.card.ict_positions, **given).card
-        arrays = {name: array for name, array in self.arrays.items() if not name.startswith("final.")}
+        if given or self.card.method != "ict":
+            card = card.model_copy(update={"threshold": None, "check": None})
+        arrays = {name: array for name, array in self.arrays.items() if not name.startswith(EDITS)}
         for level in self.levels:
             arrays[f"{level}.heads"] = top_heads(arrays[f"{level}.accuracy"], arrays[f"{level}.loss"], card.k or 0)
         return Steering(card, arrays)

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from ict.errors import IctError
-from ict.settings import YES_NO_SUFFIX
+from ict.scoring.findings import Check
+from ict.settings import YES_NO_SUFFIX, Threshold
 
 if TYPE_CHECKING:
     from ict.models.signature import Description
@@ -98,7 +99,7 @@ class Card(BaseModel):
     """All that is known of a steering. A field of a method that did not make it is None or empty."""
 
     target: Target
-    method: str = "ict"  # or refined, transferred, custom, random-heads, random-directions
+    method: str = "ict"  # or refined, transferred, calibrated, custom, random-heads, random-directions
     name: str | None = optional()  # of a custom steering
     positions: Positions  # of the shifts that `apply` adds
     ict_positions: Positions | None = optional()
@@ -109,11 +110,13 @@ class Card(BaseModel):
     system: str | None = optional()
     noise_steps: int | None = optional()
     seed: int | None = optional()
+    threshold: Threshold | None = optional()  # the one in force, if it has two
+    check: Check | None = Field(default=None, exclude_if=lambda value: value is None, repr=False)
     yes_bias: float | None = None  # the control: tuned on the held-out photos, for the unsteered model
     held_out: dict[str, Figures] = {}  # method -> metrics
     sweep: list[Figures] = Field(default=[], repr=False)
     refinement: list[Figures] = Field(default=[], repr=False)  # held-out figures after each epoch
-    captions: dict[str, dict[str, float]] = {}  # method -> the faults of its held-out captions
+    captions: dict[str, dict[str, float]] = {}  # in files of 0.2.0: method -> the faults of its held-out captions
     fingerprints: list[str] = Field(default=[], repr=False)  # of every calibration photo
     origin: dict[str, Any] = {}
 

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ict.models.heads import Shift
 from ict.models.loading import cannot_load, revision_of
 from ict.models.signature import describe, short_name
 from ict.runs.files import read_json, write_json, write_text
+from ict.settings import ServingEngine
 from ict.steering.artifact import Steering
 from ict.steering.fold import Plan, fold, plan_fold
 from ict.steering.hooks import as_shift, check_finite
@@ -70,27 +71,14 @@ class Source:
 
 
 def export(
-    steering: Steering | str | Path,
-    out: str | Path,
-    model: str | Path | None = None,
-    strength: float = 1.0,
+    steering: Steering,
+    out: Path,
+    model: str | None = None,
+    engines: Sequence[ServingEngine] = (),
     tiles: bool = True,
     replace: bool = False,
 ) -> Path:
-    """Write a copy of the steering's model with the steering folded into its attention weights.
-
-    Args:
-        steering: A steering, or whatever `Steering.load` takes.
-        out: A new or empty folder.
-        model: The model's hub id or folder, if it is not where the steering says.
-        strength: A factor on the shifts and the gains.
-        tiles: False sets the processor not to cut photos into tiles. Otherwise it is the source's.
-        replace: Rename a folder that is in the way to OUT.earlier-N.
-
-    Example:
-        export("smolvlm-256m", "steered", strength=0.5)
-    """
-    steering = (steering if isinstance(steering, Steering) else Steering.load(steering)).scaled(strength)
+    """Write a copy of the steering's model with the steering folded into its attention weights."""
     if steering.card.positions != "all":
         raise IctError(
             "This steering acts at answer positions only, while a bias acts at every position, so it cannot be "
@@ -118,8 +106,9 @@ def export(
     if not all("o_proj.weight" in source.attention.get(layer, ()) for layer in range(found.geometry[0])):
         raise IctError(f"{source.folder} does not name its attention weights layers.N.self_attn.o_proj and so on.")
     shift = as_shift(steering)
-    plan = plan_fold(source.config.get_text_config(), shift)
-    edited, copied = _edited_files(source, steering, plan, tiles), list(source.other_files(source.folder))
+    plan = plan_fold(source.config.get_text_config(), shift, engines)
+    edited = _edited_files(source, steering, plan, {} if tiles else _no_tiles(source, engines))
+    copied = list(source.other_files(source.folder))
 
     try:
         with staged(destination, replace, last=CONFIG) as folder:
@@ -168,8 +157,11 @@ def _write_weights(source: Source, shift: Shift, plan: Plan, dtype: torch.dtype,
     return {INDEX: source.index | {"metadata": metadata, "weight_map": placed}}
 
 
-def _edited_files(source: Source, steering: Steering, plan: Plan, tiles: bool) -> dict[str, Any]:
-    """The JSON files that differ from the source's, each in the keys that must."""
+def _edited_files(source: Source, steering: Steering, plan: Plan, one_view: dict[str, Any]) -> dict[str, Any]:
+    """The JSON files that differ from the source's, each in the keys that must.
+
+    `one_view` are the image processor's settings that turn tiles off, if that is wanted.
+    """
     config = read_json(source.folder / CONFIG)
     edited = {}
     if plan.carrier:
@@ -177,18 +169,18 @@ def _edited_files(source: Source, steering: Steering, plan: Plan, tiles: bool) -
         config.update({key: value for key, value in plan.switches.items() if key in config})  # some hold both
         config["ict_steering"] = steering.effect_digest  # so that it is not steered twice
         edited[CONFIG] = config
-    if tiles is False and (options := _no_tiles(source)):
-        if "image_grid_pinpoints" in options:  # the model lays the tiles out by its own copy
-            edited[CONFIG] = config | {"image_grid_pinpoints": options["image_grid_pinpoints"]}
+    if one_view:
+        if "image_grid_pinpoints" in one_view:  # the model lays the tiles out by its own copy
+            edited[CONFIG] = config | {"image_grid_pinpoints": one_view["image_grid_pinpoints"]}
         for name in ("preprocessor_config.json", "processor_config.json"):
             content = read_json(source.folder / name) if (source.folder / name).is_file() else {}
             if settings := content if name == "preprocessor_config.json" else content.get("image_processor"):
-                settings.update(options)
+                settings.update(one_view)
                 edited[name] = content
     return edited
 
 
-def _no_tiles(source: Source) -> dict[str, Any]:
+def _no_tiles(source: Source, engines: Sequence[ServingEngine]) -> dict[str, Any]:
     """The image processor's settings for one view of a photo."""
     family = FAMILIES.get(source.config.model_type)
     if family is None:
@@ -204,6 +196,9 @@ def _no_tiles(source: Source) -> dict[str, Any]:
     options = dict(family.no_tiles(source.config, processor))
     if grid := getattr(processor.image_processor, "image_grid_pinpoints", None):
         options["image_grid_pinpoints"] = grid
+    if "do_image_splitting" in options and "llama.cpp" in engines:
+        # It ignores that switch, and cuts photos by this size. In transformers, the size changes the pixels slightly.
+        options["size"] = dict(processor.image_processor.max_image_size)
     if "crop_to_patches" in options:  # InternVL's processor overrides the stored switch, but not the count
         options |= {"min_patches": 1, "max_patches": 1}
     return options
@@ -215,7 +210,8 @@ def _note(steering: Steering, tiles: bool) -> str:
     lines = [
         f"# `{name}` with the steering `{card.name or card.method}` folded in by ict",
         "",
-        f"The steering's digest is `{steering.effect_digest}`, at strength {card.origin.get('strength', 1):g}.",
+        f"The steering's digest is `{steering.effect_digest}`, at strength {card.origin.get('strength', 1):g}"
+        + (f" and the {card.threshold} threshold." if card.threshold else "."),
         f"It was made for use {'with' if card.target.tiles else 'without'} image tiles.",
         "The decoder's attention projections differ from the source's, whose licence applies.",
         "The processor is set not to cut photos into tiles." if tiles is False else "The processor is the source's.",

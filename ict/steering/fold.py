@@ -1,26 +1,15 @@
 """Folding shifts and gains into one layer's attention projections. Nothing here reads or writes a file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ict.errors import IctError
 from ict.models.heads import Shift
-
-Carrier = Literal["o_proj", "v_proj"]
-# By decoder, the bias that transformers and the serving engines all read. vLLM drops Qwen3's o_proj bias silently.
-CARRIERS: dict[str, Carrier] = {
-    "llama": "o_proj",
-    "gemma3_text": "o_proj",
-    "qwen2": "v_proj",
-    "qwen2_vl_text": "v_proj",
-    "qwen2_5_vl_text": "v_proj",
-    "qwen3": "v_proj",
-    "qwen3_vl_text": "v_proj",
-}
+from ict.settings import ServingEngine
+from ict.steering.engines import Carrier, carrier_for
 
 
 @dataclass(frozen=True)
@@ -33,17 +22,12 @@ class Plan:
     switches: dict[str, Any] = field(default_factory=dict)  # the changes to the decoder's config
 
 
-def plan_fold(text_config: Any, shift: Shift) -> Plan:
+def plan_fold(text_config: Any, shift: Shift, engines: Sequence[ServingEngine] = ()) -> Plan:
     heads = text_config.num_attention_heads
     kv_heads = getattr(text_config, "num_key_value_heads", None) or heads
     if not shift.add.any():
         return Plan(None, heads, kv_heads)
-    carrier = CARRIERS.get(text_config.model_type)
-    if carrier is None:
-        raise IctError(
-            f"A {text_config.model_type} decoder has no bias in its attention that serving engines are known to read, "
-            "so it cannot take the shifts. A steering of gains alone can be exported."
-        )
+    carrier = carrier_for(text_config.model_type, engines)
     switches: dict[str, Any] = {}
     if not getattr(text_config, "attention_bias", True):
         switches["attention_bias"] = True

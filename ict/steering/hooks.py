@@ -36,7 +36,8 @@ def as_shift(steering: Applicable) -> Shift:
 def as_arrays(shift: Shift, shape: tuple[int, int, int]) -> dict[str, Any]:
     """What a steering file stores of the shift."""
     tensors = {"final.shift": shift.add, "final.gain": shift.gain}
-    return {name: tensor.view(shape).cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+    arrays = {name: tensor.view(shape).cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+    return arrays if shift.residual is None else arrays | {"final.residual": shift.residual.cpu().numpy()}
 
 
 def check_finite(values: Tensor | None, dtype: torch.dtype) -> None:

@@ -1,7 +1,7 @@
 """The model's own caption: stay near the unsteered model, but leave out absent objects and repetition."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,34 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ict.data.chats import Chat
 from ict.data.objects import Lexicon
 from ict.data.polling import rng_of
-from ict.data.scenes import Scene
+from ict.data.scenes import Scene, lexicon_of
 from ict.data.views import View
-from ict.decoding.sampling import GREEDY_SAMPLER
-from ict.engine.runner import Engine
-from ict.engine.scheduler import Request, generate
-from ict.engine.tree import Query
-from ict.runs import journal
 from ict.settings import CAPTION_PROMPT
-from ict.training.examples import Draw, Example, Loss, Sample, TrainingData
+from ict.training.examples import Draw, Example, Sample, TrainingData
+from ict.training.references import ReferenceOutput, ReverseKl, reference_outputs, with_rest
 
 RUN = 4  # tokens that, said again, are a repetition
-CAPTIONED_PHOTOS = 64  # in a batch
-
-
-@dataclass(frozen=True)
-class ReferenceOutput:
-    """The unsteered model's caption, with the likeliest tokens at each position."""
-
-    tokens: list[int]
-    candidates: list[list[int]]
-    log_p: list[list[float]]
-
-
-def lexicon_of(scenes: Iterable[Scene]) -> Lexicon:
-    return Lexicon.everyday(sorted({name for scene in scenes for name in (*scene.boxes, *scene.absent)}))
 
 
 class Mentions:
@@ -60,36 +41,10 @@ class Mentions:
         return mentions[-1] if mentions and mentions != self.lexicon.mentions(text) else None
 
 
-def _with_rest(log_p: Tensor) -> Tensor:
-    """One more column, for all the tokens that were not kept."""
-    return torch.cat([log_p, (1 - log_p.exp().sum(-1, keepdim=True)).clamp_min(1e-5).log()], -1)
-
-
-@dataclass(frozen=True)
-class ReverseKl:
-    """KL(steered ‖ target) at each token of a caption.
-
-    Where the model cannot tell whether an object is there, this direction averages the two tilts, so it keeps quiet.
-    The other direction averages probabilities, which makes it guess more.
-    """
-
-    answer: tuple[int, ...]
-    candidates: Tensor  # [tokens, kept]
-    target: Tensor  # [tokens, kept + 1], as log-probabilities
-    weights: Tensor  # [tokens]
-
-    def loss(self, engine: Engine, hidden: Tensor) -> Loss:
-        logits = engine.logits(hidden)
-        now = _with_rest(logits.log_softmax(-1).gather(1, self.candidates.to(logits.device)))
-        divergence = (now.exp() * (now - self.target.to(now))).sum(-1)
-        return Loss(divergence @ self.weights.to(now), divergence.mean().detach())
-
-
 @dataclass(frozen=True)
 class Captions:
     prompts: tuple[str, ...] = (CAPTION_PROMPT, CAPTION_PROMPT, "Describe this photo.", "What is in this picture?")
     length: int = 128
-    kept: int = 32  # candidates at each position
     # Added to the target's logits. Naming an object pays when it is present eight times in nine.
     absent_tilt: float = -12.0
     present_tilt: float = 1.5
@@ -103,34 +58,16 @@ class Captions:
         for photo, scene in scenes.items():
             prompt = rng_of(scene.photo, "anchor", data.seed).choice(self.prompts)
             chats[photo] = data.wording.chat(View(scene.photo), prompt)
-        folder = data.stage("reference-captions", self.prompts, self.length, self.kept)
-        references = journal.complete_batches(
-            folder, chats, CAPTIONED_PHOTOS, lambda batches: self.references(data.engine, batches), "Captioning"
-        )
+        references = reference_outputs(data, chats, self.length, "Captioning")
 
         @cache
         def example(photo: str) -> Example:
-            return Example(
-                chats[photo], self.objective(scenes[photo], ReferenceOutput(**references.pop(photo)), mentions)
-            )
+            return Example(chats[photo], self.objective(scenes[photo], references.pop(photo), mentions))
 
         def draw(sample: Sample, rng: random.Random) -> list[Example]:
             return [example(sample.scene.photo.digest)] if sample.is_whole else []
 
         return draw
-
-    @torch.no_grad()
-    def references(self, engine: Engine, batches: Sequence[Sequence[Chat]]) -> Iterator[list[dict[str, Any]]]:
-        for batch, prompts in zip(batches, engine.prompts(batches), strict=True):
-            requests = [Request([Query(prompts[chat])]) for chat in batch]
-            captions = [one.tokens for one in generate(engine, requests, GREEDY_SAMPLER, self.length)]
-            queries = [Query(prompts[chat], answer=tuple(tokens)) for chat, tokens in zip(batch, captions, strict=True)]
-            found = []
-            for tokens, hidden in zip(captions, engine.teacher_force(queries), strict=True):
-                log_p, candidates = engine.logits(hidden).log_softmax(-1).topk(self.kept)
-                rounded = log_p.cpu().double().round(decimals=6)  # some devices have no float64
-                found.append(vars(ReferenceOutput(tokens, candidates.tolist(), rounded.tolist())))
-            yield found
 
     def tilts(self, scene: Scene, reference: ReferenceOutput, mentions: Mentions) -> tuple[Tensor, Tensor]:
         """For each position and candidate: the tilt for the object that it names, and that for repeating.
@@ -151,6 +88,6 @@ class Captions:
     def objective(self, scene: Scene, reference: ReferenceOutput, mentions: Mentions) -> ReverseKl:
         objects, repeats = self.tilts(scene, reference, mentions)
         unsteered = torch.tensor(reference.log_p)
-        target = (_with_rest(unsteered) + pad(objects + repeats, (0, 1))).log_softmax(-1)
+        target = (with_rest(unsteered) + pad(objects + repeats, (0, 1))).log_softmax(-1)
         weights = self.token_weight + self.mention_weight * (unsteered.exp() * (objects != 0)).sum(-1)
         return ReverseKl(tuple(reference.tokens), torch.tensor(reference.candidates), target, weights)

@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 
 from ict.training.answered import AnsweredQuestions
+from ict.training.attributes import Attributes
 from ict.training.captions import Captions
 from ict.training.crops import Crops
 from ict.training.examples import Source
-from ict.training.other_questions import OtherQuestions
+from ict.training.hold import Hold
 from ict.training.presence import Presence
 
-SOURCES: tuple[Source, ...] = (Presence(), OtherQuestions(), Captions(), AnsweredQuestions())
+SOURCES: tuple[Source, ...] = (Presence(), Attributes(), Hold(), Captions(), AnsweredQuestions())
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
     epochs: int
+    shifts: bool = True  # False learns gains alone
     sources: tuple[Source, ...] = SOURCES
     crops: Crops = Crops()
     views_per_step: int = 4

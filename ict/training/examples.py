@@ -90,3 +90,11 @@ class YesNo:
     def loss(self, engine: Engine, hidden: Tensor) -> Loss:
         half = engine.margin_of(hidden)[0] / 2
         return Loss(self.weight * binary_cross_entropy_with_logits(half, half.new_tensor(self.probability)))
+
+
+def cautious(probability: float, weight: float) -> YesNo:
+    """A sure no weighs twice, so that the margins are learned near the cautious threshold.
+
+    Moving them there afterwards would move the yes/no questions of every other kind too.
+    """
+    return YesNo(probability, 2 * weight if probability == 0 else weight)

@@ -1,13 +1,16 @@
 """Examples that ask whether an object is there."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ict.calibration.split import Wording
+from ict.data import drawings
 from ict.data.objects import with_article
 from ict.data.polling import Poll
 from ict.data.scenes import Scene
-from ict.training.examples import Draw, Example, Sample, Teacher, TrainingData, YesNo
+from ict.data.views import View
+from ict.training.examples import Draw, Example, Sample, Teacher, TrainingData, cautious
 
 MOST_PRESENT = 5
 
@@ -23,16 +26,26 @@ class Presence:
     )
     other_suffixes: tuple[str, ...] = ("\nAnswer the question using a single word or phrase.", " Yes or no?", "")
     odds: tuple[int, ...] = (3, 1, 1, 1)  # the usual wording and the fit's own suffix each come half the time
+    blank_share: float = 0.1  # of the views are followed by a blank picture, in which their objects are absent
+    blanks: tuple[str, ...] = ("snow", "dimgray", "navy", "orange")
+
+    def question(self, wording: Wording, rng: random.Random) -> Callable[[str], str]:
+        """One way of asking about any name."""
+        (template,) = rng.choices(self.wordings, self.odds)
+        (suffix,) = rng.choices((wording.suffix, *self.other_suffixes), self.odds)
+        return lambda name: template.format(with_article(name)) + suffix
 
     def prepare(self, data: TrainingData) -> Draw:
+        blanks = [View(drawings.blank(colour)) for colour in self.blanks]
+
         def draw(sample: Sample, rng: random.Random) -> list[Example]:
-            (wording,) = rng.choices(self.wordings, self.odds)
-            (suffix,) = rng.choices((data.wording.suffix, *self.other_suffixes), self.odds)
+            about, taught = self.question(data.wording, rng), data.teacher(sample.scene, rng)
+            asked = [(sample.view, name, yes) for name, yes in taught.items()]
+            if rng.random() < self.blank_share:
+                blank = rng.choice(blanks)
+                asked += [(blank, name, 0.0) for name in list(taught)[:2]]
             return [
-                Example(
-                    data.wording.chat(sample.view, wording.format(with_article(name)) + suffix), YesNo(yes, self.weight)
-                )
-                for name, yes in data.teacher(sample.scene, rng).items()
+                Example(data.wording.chat(view, about(name)), cautious(yes, self.weight)) for view, name, yes in asked
             ]
 
         return draw

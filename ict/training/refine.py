@@ -1,39 +1,35 @@
-"""Refinement: shifts learned from the labels, which replace ICT's if they win on the held-out photos."""
+"""Refinement: shifts and gains learned from the labels, which replace ICT's if they win on the held-out photos."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ict.calibration.detect import with_more_names
 from ict.calibration.split import Calibration
-from ict.calibration.validation import Validation, with_open_answers
+from ict.calibration.validation import Validation, merit
+from ict.checking.checker import Checker
 from ict.engine.checkpoint import Checkpoint
 from ict.models.heads import Shift
 from ict.runs import workers
 from ict.runs.folder import stage
 from ict.steering.artifact import Steering
 from ict.steering.card import Figures
-from ict.steering.hooks import as_arrays
+from ict.steering.engines import takes_shifts_freely
+from ict.steering.hooks import as_arrays, as_shift
 from ict.training.config import TrainingConfig
 from ict.training.examples import TrainingData
-from ict.training.gate import Gate
-from ict.training.operating_point import balanced
+from ict.training.gate import gate
+from ict.training.operating_points import OperatingPoints
 from ict.training.presence import from_labels
 from ict.training.trainer import Trainer
 
 PATIENCE = 2  # epochs in a row that are not kept, after which training stops
 
 
-def merit(figures: Figures) -> float:
-    """Telling present from absent, which no yes-bias changes. Within objects, no prior about them does either."""
-    pooled = figures.get("auroc")
-    if pooled is None:  # the yes/no questions, if any, all have one answer
-        return with_open_answers(figures.get("accuracy"), figures)
-    return with_open_answers((pooled + (figures["auroc_within_objects"] or pooled)) / 2, figures)
-
-
 def train(trainer: Trainer, validation: Validation) -> Shift | None:
-    """The last epoch that was not clearly worse than an earlier one, at its balanced threshold."""
+    """The last epoch that was not clearly worse than an earlier one."""
     config = trainer.config
     while len((progress := trainer.progress).epochs) < config.epochs:
         last_kept = -1 if progress.best is None else progress.best
@@ -41,17 +37,15 @@ def train(trainer: Trainer, validation: Validation) -> Shift | None:
             break
         trainer.run_epoch()
         outcome = validation.validate(trainer.data.engine, trainer.shift(trainer.values.detach()))
-        figures = outcome.metrics() | {"drift": progress.drift, "median_margin": outcome.balancing_margin}
+        figures = outcome.metrics() | {"drift": progress.drift}
         no_worse = all(merit(figures) >= merit(other) - config.tolerance for other in progress.epochs)
         trainer.end_epoch(figures, keep=no_worse and progress.drift <= config.max_drift)
-    if progress.best is None:
-        return None
-    shift, margin = trainer.shift(trainer.best), progress.epochs[progress.best]["median_margin"]
-    return shift if margin is None else balanced(trainer.gradients, validation, shift, trainer.spread, margin)
+    return None if config.epochs and progress.best is None else trainer.shift(trainer.best)
 
 
 def training_data(calibration: Calibration, checkpoint: Checkpoint) -> TrainingData:
-    settings, inputs = calibration.settings, (calibration.key, checkpoint.identity, checkpoint.runtime)
+    settings, split = calibration.settings, len(calibration.held_out)
+    inputs = calibration.key, split, checkpoint.identity, checkpoint.runtime
 
     def stage_of(name: str, *more: Any) -> Path:
         return stage(settings.out, name, *inputs, *more)
@@ -60,28 +54,59 @@ def training_data(calibration: Calibration, checkpoint: Checkpoint) -> TrainingD
     return TrainingData(checkpoint.engine, calibration.train, teacher, calibration.wording, settings.seed, stage_of)
 
 
-def refine(ict: Steering, calibration: Calibration, checkpoint: Checkpoint) -> Steering:
-    """The refined steering if it wins and passes the gate, and otherwise ICT's, with the record of the attempt."""
-    data, validation = training_data(calibration, checkpoint), Validation(calibration)
-    spread = torch.tensor(ict.arrays["image.spread"]).flatten(1)
-    trainer = Trainer(TrainingConfig(calibration.settings.epochs), data, spread)
-    shift = train(trainer, validation)
-    ict, held_out = ict.with_card(refinement=trainer.progress.epochs), ict.card.held_out
+class Refinement:
+    def __init__(self, ict: Steering, calibration: Calibration, checkpoint: Checkpoint, start: Steering | None) -> None:
+        settings, engine = calibration.settings, checkpoint.engine
+        self.ict, self.engine = ict, engine
+        self.validation = Validation(calibration)  # on the labels as ICT had them, so that the figures compare
+        widened = calibration.with_scenes(with_more_names(calibration.scenes, settings))
+        data = training_data(widened, checkpoint)
+        shifts = settings.edits == "both" if settings.edits else takes_shifts_freely(engine.decoder.config.model_type)
+        config = TrainingConfig(settings.epochs, shifts)
+        config = replace(config, rate=config.rate / 2) if start else config
+        spread = torch.tensor(ict.arrays["image.spread"]).flatten(1)
+        self.trainer = Trainer(config, data, spread, as_shift(start) if start else None)
+        self.points = OperatingPoints(engine, widened, self.validation, checkpoint.tiles)
+        self.checker = Checker(checkpoint, widened.gate, settings.tiled_photos, settings.system, data.seed, data.stage)
 
-    figures = validation.validate(data.engine, shift).metrics() if shift else {}
-    if not shift or not _wins(figures, held_out["greedy"], held_out["ict"]):
-        workers.say("Refinement did not win on the held-out photos, so the steering is ICT's.")
-        return ict
+    def run(self) -> Steering:
+        """The refined steering if it wins, and otherwise ICT's. Either must pass the gate."""
+        shift = train(self.trainer, self.validation)
+        ict = self.ict.with_card(refinement=self.trainer.progress.epochs)
+        refined = self._refined(ict, shift, 1) if shift else None
+        if not (shift and refined and _wins(refined.card.held_out)):
+            workers.say("Refinement did not win on the held-out photos, so the steering is ICT's.")
+            return gate(ict.scaled, self.checker)
+        steering = gate(
+            lambda strength: refined if strength == 1 else self._refined(ict, shift, strength), self.checker
+        )
+        target = steering.card.target
+        if self.checker.tiled and not target.tiles:  # it is now known to hold with the processor's own setting
+            return steering.with_card(target=target.model_copy(update={"tiles": True}), yes_bias=None)
+        return steering
 
-    checked = Gate().check(data, calibration.held_out, "refined", shift)
-    ict = ict.with_card(captions=checked.captions)
-    if checked.harm:
-        workers.say(f"Refinement gave the held-out captions more {checked.harm}, so the steering is ICT's.")
-        return ict
-    refined = Steering(ict.card, {**ict.arrays, **as_arrays(shift, data.engine.geometry)})
-    return refined.with_card(method="refined", positions="all", held_out=held_out | {"refined": figures})
+    def _refined(self, ict: Steering, learned: Shift, strength: float) -> Steering:
+        """At that strength, with both thresholds and their held-out figures."""
+        assert learned.gain is not None
+        shift, shape = Shift(strength * learned.add, strength * learned.gain), self.engine.geometry
+        points = self.points(shift)
+        arrays = {**ict.arrays, **as_arrays(points.get("cautious", shift), shape)}
+        for name, point in points.items():
+            arrays |= {key.replace("final", name): array[-1] for key, array in as_arrays(point, shape).items()}
+        scored = (
+            {"refined": points["cautious"], "refined, balanced": points["balanced"]} if points else {"refined": shift}
+        )
+        figures = {name: self.validation.validate(self.engine, one).metrics() for name, one in scored.items()}
+        return Steering(ict.card, arrays).with_card(
+            method="refined",
+            positions="all",
+            threshold="cautious" if points else None,
+            held_out=ict.card.held_out | figures,
+            origin=ict.card.origin | ({} if strength == 1 else {"lowered by the gate to": strength}),
+        )
 
 
-def _wins(refined: Figures, greedy: Figures, ict: Figures) -> bool:
+def _wins(held_out: dict[str, Figures]) -> bool:
+    greedy, refined = held_out["greedy"], held_out.get("refined, balanced", held_out["refined"])
     as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0)
-    return as_accurate and merit(refined) > max(merit(greedy), merit(ict))
+    return as_accurate and merit(refined) > max(merit(greedy), merit(held_out["ict"]))

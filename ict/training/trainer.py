@@ -20,7 +20,7 @@ from ict.engine.runner import NOT_FINITE
 from ict.errors import IctError
 from ict.models.heads import Shift
 from ict.runs import workers
-from ict.runs.files import seed_of, write_bytes
+from ict.runs.files import bytes_digest, seed_of, write_bytes
 from ict.steering.card import Figures
 from ict.training.config import TrainingConfig
 from ict.training.examples import Draw, Example, Sample, TrainingData
@@ -39,12 +39,16 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, config: TrainingConfig, data: TrainingData, spread: Tensor) -> None:
+    def __init__(self, config: TrainingConfig, data: TrainingData, spread: Tensor, start: Shift | None = None) -> None:
         """`spread` is the unit of the shifts: each coordinate's standard deviation, as [layers, heads × width]."""
         self.config, self.data, self.spread = config, data, spread.to(data.engine.device)
         self.gradients = Gradients(data.engine)
-        self.path = data.stage("refinement", config, self._views_per_step) / "state.safetensors"
-        self.values = torch.zeros(2, *spread.shape, device=self.spread.device, requires_grad=True)  # shifts, gains
+        self.start = torch.zeros(2, *spread.shape, device=self.spread.device)  # shifts, gains
+        if start:
+            self.start[0], self.start[1] = start.add, 0 if start.gain is None else start.gain
+        origin = bytes_digest(self.start.cpu().numpy().tobytes())
+        self.path = data.stage("refinement", config, self._views_per_step, origin) / "state.safetensors"
+        self.values = torch.zeros_like(self.start, requires_grad=True)  # what is added to the start
         self.best = torch.zeros_like(self.values)
         self.adam = torch.optim.Adam([self.values], betas=config.betas)
         self.progress = Progress()
@@ -61,7 +65,8 @@ class Trainer:
         return max(self.config.views_per_step, workers.count())
 
     def shift(self, values: Tensor) -> Shift:
-        return Shift(values[0] * self.spread, values[1])
+        learned = values[0] * self.spread if self.config.shifts else 0
+        return Shift(self.start[0] + learned, self.start[1] + values[1])
 
     def save(self) -> None:
         if workers.leader():
@@ -82,7 +87,7 @@ class Trainer:
         return random.Random(seed_of(seed, epoch)).sample(samples, len(samples))
 
     def examples(self, sample: Sample) -> list[Example]:
-        rng = rng_of(sample.scene.photo, "lesson", self.data.seed, sample.epoch, not sample.is_whole)
+        rng = rng_of(sample.scene.photo, "examples", self.data.seed, sample.epoch, not sample.is_whole)
         return [example for draw in self.draws for example in draw(sample, rng)]
 
     def run_epoch(self) -> None:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -20,6 +21,12 @@ SURE = 2.0  # the margin from which a caption may name an object: the doubtful o
 def scene_of(photo: Photo, agreed: Margins, least: float = SURE) -> Scene:
     present = [name for name, margin in agreed[photo.digest].items() if margin >= least]
     return Scene(photo, {name: [] for name in present}, [name for name in agreed[photo.digest] if name not in present])
+
+
+def sure_scene(photo: Photo, agreed: Margins) -> Scene:
+    """Without the objects that the two models are unsure of, on which neither answer is a mistake."""
+    scene = scene_of(photo, agreed)
+    return replace(scene, absent=[name for name in scene.absent if agreed[photo.digest][name] <= -SURE])
 
 
 def from_margins(photos: Sequence[Photo], agreed: Margins) -> Teacher:

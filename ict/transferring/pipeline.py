@@ -5,15 +5,16 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ict.calibration.split import Wording
+from ict.calibration.split import GATE_PHOTOS, Wording
+from ict.checking.checker import Checker
 from ict.data.folder import PhotoFolder
 from ict.data.photos import Photo, read_photos
 from ict.data.polling import drawn
-from ict.decoding.plan import for_steering, load_steering
+from ict.decoding.plan import for_steering, given_steering
 from ict.engine.checkpoint import Checkpoint
 from ict.errors import IctError
 from ict.fitting import target_of
@@ -22,14 +23,15 @@ from ict.runs import workers
 from ict.runs.files import digest
 from ict.runs.folder import locked, stage
 from ict.runs.outputs import check_file
+from ict.scoring.findings import Check
 from ict.settings import ModelSettings, TransferSettings
 from ict.steering.artifact import Steering
 from ict.steering.card import Card
+from ict.steering.engines import takes_shifts_freely
 from ict.steering.hooks import as_arrays, as_shift, check_model
 from ict.training.config import TrainingConfig
 from ict.training.examples import TrainingData
-from ict.training.gate import Gate, GateResult
-from ict.transferring.imitation import from_margins, imitate, scene_of
+from ict.transferring.imitation import from_margins, imitate, scene_of, sure_scene
 from ict.transferring.mapping import activations, carry
 from ict.transferring.margins import consensus, gap, object_margins
 
@@ -37,19 +39,17 @@ from ict.transferring.margins import consensus, gap, object_margins
 @dataclass(frozen=True)
 class TransferConfig:
     training: TrainingConfig
-    gate: Gate = Gate()
     map_photos: int = 100
     trial_photos: int = 16
     faithful: float = 0.25  # a map is kept if it leaves this share of the gap between the target and the steered source
     held_out: float = 0.2  # the share of the photos that is kept for the gate
-    least_held_out: int = 10  # on fewer, the gate would go by chance
 
 
 @dataclass(frozen=True)
 class Learned:
     shift: Shift
     origin: dict[str, int]  # how, and on how many photos
-    gate: GateResult = GateResult({}, "")
+    checker: Checker | None = None
 
 
 class Transfer:
@@ -58,11 +58,12 @@ class Transfer:
             raise IctError("Name the model to carry the steering to, with --model.")
         check_file(settings.out)
         self.settings, self.config = settings, TransferConfig(TrainingConfig(settings.epochs))
-        self.steering = load_steering(settings.steering).scaled(settings.strength)
+        self.steering = given_steering(settings)
         self.wording = Wording(self.steering.card.question_suffix, settings.system or self.steering.card.system)
         self.photos = self._read_photos()
         self.target = Checkpoint.of(for_steering(settings.only(ModelSettings), self.steering))
         learning = [[photo.digest for photo in self.photos], self.config, self.wording, settings.seed]
+        learning.append(settings.tiled_photos)
         source = [self.steering.effect_digest, self.steering.checksum, self.steering.card.target]
         self.key = digest(source, self.target.identity, learning if self.photos else None)
 
@@ -93,7 +94,7 @@ class Transfer:
         if harm:
             workers.wait()  # a launcher kills the leader when another process fails
             raise IctError(
-                f"The transfer gave the held-out captions more {harm}, so it is in {path} and not in {out}. "
+                f"The transfer does harm to {harm}, so it is in {path} and not in {out}. "
                 "Try more photos, or fit the target with `ict fit`."
             )
         return result
@@ -128,18 +129,20 @@ class Transfer:
                 f"The geometries differ ({source} and {target}), so the shifts cannot be copied. "
                 "Give unlabelled photos to learn on, with --images."
             )
-        scores: dict[str, object] = {"yes_bias": None, "held_out": {}, "sweep": [], "refinement": [], "captions": {}}
-        return self.steering.with_card(**self._card_changes({"copied": True}), **scores)
+        scores: dict[str, object] = {"yes_bias": None, "sweep": [], "refinement": []}
+        return self.steering.without_scores().with_card(**self._card_changes({"copied": True}), **scores)
 
     def _learned(self, folder: Path) -> tuple[Steering, str]:
         with locked(folder):
             learned = self._learn(folder)
-        card = Card.model_validate(
-            self._card_changes(learned.origin)
-            | {"method": "transferred", "positions": "answer" if learned.shift.answer_only else "all"}
-            | {"captions": learned.gate.captions, "seed": self.settings.seed, **vars(self.wording)}
-        )
-        return Steering(card, as_arrays(learned.shift, self.target.engine.geometry)), learned.gate.harm
+            card = Card.model_validate(
+                self._card_changes(learned.origin)
+                | {"method": "transferred", "positions": "answer" if learned.shift.answer_only else "all"}
+                | {"seed": self.settings.seed, **vars(self.wording)}
+            )
+            steering = Steering(card, as_arrays(learned.shift, self.target.engine.geometry))
+            check = learned.checker(steering) if learned.checker else Check(verdict="unchecked")
+        return steering.with_card(check=check), check.harms
 
     def _learn(self, folder: Path) -> Learned:
         """The mapped shift if the target then answers as the steered source does, else the imitating one."""
@@ -169,17 +172,21 @@ class Transfer:
             return Learned(mapped, {"mapped on photos": len(mapped_on)})
 
         agreed = consensus(steered, ask_target(None, photos, folder=stage_of("target")))
-        train, held_out = self._split([scene_of(photo, agreed) for photo in photos])
+        taught, held_out = self._split(photos)
+        train = [scene_of(photo, agreed) for photo in taught]
         teacher = from_margins([scene.photo for scene in train], agreed)
         data = TrainingData(engine, train, teacher, wording, seed, stage_of)
-        shift = imitate(config.training, data, target_activations.float().std(0))
+        shifts = takes_shifts_freely(engine.decoder.config.model_type)
+        shift = imitate(replace(config.training, shifts=shifts), data, target_activations.float().std(0))
         origin = {"imitated on photos": len(train)}
         if not held_out:
-            workers.say(f"Captions were not checked: that takes {config.least_held_out / config.held_out:.0f} photos.")
+            workers.say(f"The steering is unchecked: a check takes {GATE_PHOTOS[0] / config.held_out:.0f} photos.")
             return Learned(shift, origin)
         origin["model-labelled held-out photos"] = len(held_out)
-        return Learned(shift, origin, config.gate.check(data, held_out, "transferred", shift))
+        sure = [sure_scene(photo, agreed) for photo in held_out]
+        checker = Checker(self.target, sure, self.settings.tiled_photos, wording.system, seed, stage_of)
+        return Learned(shift, origin, checker)
 
     def _split[T](self, scenes: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        count = min(int(self.config.held_out * len(scenes)), self.config.gate.photos)
-        return (scenes[:-count], scenes[-count:]) if count >= self.config.least_held_out else (scenes, [])
+        count = min(int(self.config.held_out * len(scenes)), GATE_PHOTOS[-1])
+        return (scenes[:-count], scenes[-count:]) if count in GATE_PHOTOS else (scenes, [])

@@ -2,20 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ict.data.chats import Chat
 from ict.decoding.answering import Answerer, Cost, batches_of
-from ict.decoding.plan import Decoding
+from ict.decoding.plan import Decoding, Length
 from ict.engine.checkpoint import Checkpoint
 from ict.runs import journal
 from ict.runs.files import digest
 from ict.scoring.results import Response
-
-
-class Length(NamedTuple):
-    max_new_tokens: int
-    first_token: bool  # whether a first token of yes or no ends the answer
 
 
 def answer_all(

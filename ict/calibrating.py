@@ -1,0 +1,95 @@
+"""`calibrate`: any steering, set to a chosen rate of false yeses on the user's own questions."""
+
+import os
+from itertools import compress
+
+import numpy as np
+
+from ict.benchmarks.base import read_sets, with_photos
+from ict.benchmarks.settings import CalibrateSettings
+from ict.data.chats import Chat
+from ict.data.prompts import with_instruction
+from ict.data.views import View
+from ict.decoding.plan import for_steering, given_steering
+from ict.engine.checkpoint import Checkpoint
+from ict.engine.runner import Engine
+from ict.errors import IctError
+from ict.models.heads import Shift
+from ict.runs import workers
+from ict.runs.outputs import check_file
+from ict.scoring.yes_no import Answers, Array
+from ict.settings import ModelSettings
+from ict.steering.artifact import EDITS, Steering
+from ict.steering.hooks import as_arrays, as_shift, check_model
+from ict.training.threshold import Threshold, margins_of
+
+ROUNDS = 8  # at most. Each is one pass over the questions, and two are usual
+
+
+def _cut(margins: Array, allowed: int) -> float:
+    """Midway between the last margin that may say yes and the first that may not."""
+    falling = np.sort(margins)[::-1]
+    return float(falling[allowed - 1 : allowed + 1].mean() if allowed else falling[0] + 0.1)
+
+
+def _search(engine: Engine, shift: Shift, chats: list[Chat], margins: Array, allowed: int) -> Shift:
+    """The shift at which `allowed` of these false questions get a yes, or as many as can be without exceeding it.
+
+    Margins do not all move equally, so the move is measured and corrected.
+    """
+    threshold, raised, rate, cut = Threshold(engine, shift, chats), 0.0, 1.0, _cut(margins, allowed)
+    best, most = None, -1
+    for _ in range(ROUNDS):
+        step = cut / rate
+        raised += step
+        moved = threshold.raised(raised)
+        margins = margins_of(engine, chats, moved)
+        if most < (yeses := int((margins > 0).sum())) <= allowed:
+            best, most = moved, yeses
+        if most >= 0.95 * allowed:
+            break
+        before, cut = cut, _cut(margins, allowed)
+        rate = float(np.clip((before - cut) / step, 0.2, 5)) if step else 1.0
+    if best is None:
+        raise IctError("No change of the last layer reaches that rate on these questions. Allow more false yeses.")
+    return best
+
+
+def calibrate(settings: CalibrateSettings) -> Steering:
+    check_file(settings.out)
+    if os.path.lexists(settings.out) and not settings.replace:
+        raise IctError(f"{settings.out} exists already. Choose another --out, or pass --replace.")
+    steering = given_steering(settings)
+    card, system = steering.card, settings.system or steering.card.system
+    entries = with_photos(read_sets(settings, labelled=True), settings.images, settings.limit, settings.seed)
+    labels = np.array([entry.question.label for entry in entries], bool)
+    if (false := int((~labels).sum())) * settings.false_yes < 1 - 1e-9 and (settings.false_yes or not false):
+        needed = f"at least {np.ceil(1 / settings.false_yes):,.0f}" if settings.false_yes else "some"
+        raise IctError(f"That rate takes {needed} questions whose answer is no, and there are {false:,}.")
+
+    def chat(view: View, text: str) -> Chat:
+        asked = with_instruction(text, card.question_suffix) if settings.suffix is None else text + settings.suffix
+        return Chat.about(view, asked, system=system)
+
+    chats = [chat(View(entry.photo), entry.question.text) for entry in entries]
+    checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steering))
+    engine, shift = checkpoint.engine, as_shift(steering)
+    check_model(steering, engine.model)
+    before = margins_of(engine, chats, shift)
+    allowed = int(settings.false_yes * false + 1e-9)
+    moved = _search(engine, shift, list(compress(chats, ~labels)), before[~labels], allowed)
+    margins = {"as given": before, "calibrated": margins_of(engine, chats, moved)}
+
+    probes = {name: array for name, array in steering.arrays.items() if not name.startswith(EDITS)}
+    result = Steering(card, probes | as_arrays(moved, engine.geometry)).without_scores()
+    result = result.with_card(
+        method="calibrated",
+        threshold=None,
+        yes_bias=None,
+        target=card.target.model_copy(update={"tiles": checkpoint.tiles}),
+        held_out={name: Answers(labels, (one > 0).astype(int), one).metrics() for name, one in margins.items()},
+        origin=card.origin | {"calibrated to false yeses": settings.false_yes, "on questions": len(chats)},
+    )
+    if workers.leader():
+        result.save(settings.out, settings.replace)
+    return result

@@ -1,0 +1,1 @@
+"""Whether a steering does harm: a battery of skills, asked with and without it."""

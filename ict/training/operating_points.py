@@ -1,0 +1,74 @@
+"""A refined steering's two thresholds, set on the held-out photos."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ict.calibration.split import Calibration
+from ict.calibration.validation import Validation
+from ict.data.chats import Chat
+from ict.data.polling import rng_of
+from ict.data.views import View
+from ict.engine.runner import Engine
+from ict.models.heads import Shift
+from ict.scoring.yes_no import Array
+from ict.settings import Threshold as Name
+from ict.training.presence import Presence
+from ict.training.threshold import Threshold, cautious_cut, margins_of
+
+ABSENT = 24  # objects that each photo is asked about
+
+
+@dataclass(frozen=True)
+class FalseQuestions:
+    """Questions whose answer is no, all asked in one way."""
+
+    chats: list[Chat]
+    tiles: bool
+
+    @property
+    def photos(self) -> Array:
+        return np.unique([chat.views[0].photo.digest for chat in self.chats], return_inverse=True)[1]
+
+    def margins(self, engine: Engine, shift: Shift | None) -> Array:
+        with engine.tiling(self.tiles):
+            return margins_of(engine, self.chats, shift)
+
+
+class OperatingPoints:
+    def __init__(self, engine: Engine, calibration: Calibration, validation: Validation, tiles: bool) -> None:
+        """`tiles` is the fit's own setting."""
+        self.engine, self.calibration, self.validation, self.tiles = engine, calibration, validation, tiles
+
+    @cached_property
+    def _false_questions(self) -> list[tuple[FalseQuestions, Array]]:
+        """In the fit's own words and in others, with tiles and without. Each has the unsteered model's margins."""
+        calibration = self.calibration
+        wording, settings = calibration.wording, calibration.settings
+        usual, reworded = [], []
+        for scene in calibration.held_out:
+            view, rng = View(scene.photo), rng_of(scene.photo, "threshold", settings.seed)
+            absent = calibration.poll.absent(scene, ABSENT, rng)
+            rows = [wording.asking(view, row) for row in scene.answered if row.answer is False]
+            usual.append([wording.presence(view, name) for name in absent] + rows)
+            about = Presence(odds=(1, 1, 1, 1)).question(wording, rng)
+            reworded.append([wording.chat(view, about(name)) for name in absent[: ABSENT // 2]])
+        ways = [(usual, self.tiles), (reworded, self.tiles)]
+        if self.engine.family.no_tiles:
+            ways.append((usual, False) if self.tiles else (usual[: settings.tiled_photos], True))
+        sets = [FalseQuestions([chat for own in chats for chat in own], tiles) for chats, tiles in ways]
+        return [(one, one.margins(self.engine, None)) for one in sets if one.chats]
+
+    def __call__(self, shift: Shift) -> dict[Name, Shift]:
+        """Empty unless some held-out questions are true and some false. The cautious one is never the bolder."""
+        balanced = self.validation.validate(self.engine, shift).balancing_margin
+        if balanced is None:
+            return {}
+        cuts = [
+            cautious_cut(unsteered, one.margins(self.engine, shift), one.photos)
+            for one, unsteered in self._false_questions
+        ]
+        chats = [question.chat for asked in self.validation.asked.values() for question in asked]
+        threshold = Threshold(self.engine, shift, chats)
+        return {"cautious": threshold.raised(max([balanced, *cuts])), "balanced": threshold.raised(balanced)}
