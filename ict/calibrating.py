@@ -12,47 +12,17 @@ from ict.data.prompts import with_instruction
 from ict.data.views import View
 from ict.decoding.plan import for_steering, given_steering
 from ict.engine.checkpoint import Checkpoint
-from ict.engine.runner import Engine
 from ict.errors import IctError
 from ict.models.heads import Shift
 from ict.runs import workers
 from ict.runs.outputs import check_file
-from ict.scoring.yes_no import Answers, Array
+from ict.scoring.yes_no import Answers
 from ict.settings import ModelSettings
 from ict.steering.artifact import EDITS, Steering
 from ict.steering.hooks import as_arrays, as_shift, check_model
-from ict.training.threshold import Threshold, margins_of
+from ict.training.threshold import Threshold, cut_for, leads_of
 
-ROUNDS = 8  # at most. Each is one pass over the questions, and two are usual
-
-
-def _cut(margins: Array, allowed: int) -> float:
-    """Midway between the last margin that may say yes and the first that may not."""
-    falling = np.sort(margins)[::-1]
-    return float(falling[allowed - 1 : allowed + 1].mean() if allowed else falling[0] + 0.1)
-
-
-def _search(engine: Engine, shift: Shift, chats: list[Chat], margins: Array, allowed: int) -> Shift:
-    """The shift at which `allowed` of these false questions get a yes, or as many as can be without exceeding it.
-
-    Margins do not all move equally, so the move is measured and corrected.
-    """
-    threshold, raised, rate, cut = Threshold(engine, shift, chats), 0.0, 1.0, _cut(margins, allowed)
-    best, most = None, -1
-    for _ in range(ROUNDS):
-        step = cut / rate
-        raised += step
-        moved = threshold.raised(raised)
-        margins = margins_of(engine, chats, moved)
-        if most < (yeses := int((margins > 0).sum())) <= allowed:
-            best, most = moved, yeses
-        if most >= 0.95 * allowed:
-            break
-        before, cut = cut, _cut(margins, allowed)
-        rate = float(np.clip((before - cut) / step, 0.2, 5)) if step else 1.0
-    if best is None:
-        raise IctError("No change of the last layer reaches that rate on these questions. Allow more false yeses.")
-    return best
+PRECISION = 0.01  # of the threshold, as a share of the margins' standard deviation
 
 
 def calibrate(settings: CalibrateSettings) -> Steering:
@@ -75,10 +45,15 @@ def calibrate(settings: CalibrateSettings) -> Steering:
     checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steering))
     engine, shift = checkpoint.engine, as_shift(steering)
     check_model(steering, engine.model)
-    before = margins_of(engine, chats, shift)
-    allowed = int(settings.false_yes * false + 1e-9)
-    moved = _search(engine, shift, list(compress(chats, ~labels)), before[~labels], allowed)
-    margins = {"as given": before, "calibrated": margins_of(engine, chats, moved)}
+    before, asked = leads_of(engine, chats, shift), list(compress(chats, ~labels))
+
+    def excess(moved: Shift) -> float:
+        return cut_for(leads_of(engine, asked, moved), np.ones(false), settings.false_yes * false + 1e-9)
+
+    moved = Threshold(engine, shift, chats).solve(excess, PRECISION * float(before.std()))
+    if moved is None:
+        raise IctError("No change of the last layer reaches that rate on these questions. Allow more false yeses.")
+    margins = {"as given": before, "calibrated": leads_of(engine, chats, moved)}
 
     probes = {name: array for name, array in steering.arrays.items() if not name.startswith(EDITS)}
     result = Steering(card, probes | as_arrays(moved, engine.geometry)).without_scores()

@@ -8,9 +8,12 @@ import pytest
 import tiny
 import torch
 from hypothesis import settings
+from naive import chat_about, queries_for
 from PIL import Image
 
 import ict
+from ict.checking import battery
+from ict.settings import YES_NO_SUFFIX
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
@@ -113,3 +116,30 @@ def fitted(fit_options, tmp_path_factory):
     out = tmp_path_factory.mktemp("fit")
     ict.fit(**fit_options, out=out, refine=False, k=4, alpha=2, beta=3)
     return out
+
+
+@pytest.fixture(scope="session")
+def answering_model(models, tmp_path_factory):
+    """A tiny model with tiles whose every token is yes or no. However it is asked, a tenth of its answers are yes."""
+    folder, vlm = tmp_path_factory.mktemp("answering"), ict.load(models("idefics3"), dtype="float32", device="cpu")
+    engine, head = vlm.engine, vlm.model.get_output_embeddings()
+    paths, ways = sorted(make_photos(tmp_path_factory.mktemp("sample"), 8, 2).glob("images/*")), []
+    for tiles in (False, True):
+        for text in ("Is there a {} in the image?" + YES_NO_SUFFIX, battery.PRESENCE + battery.YES_NO):
+            with engine.tiling(tiles):
+                chats = [chat_about(path, text.format(name)) for path in paths for name in NAMES]
+                ways.append(engine.last_hidden(queries_for(engine, chats)))
+    direction = torch.randn(ways[0].shape[1], generator=torch.Generator().manual_seed(0))
+    for _ in range(20):
+        too_high = torch.stack([(hidden @ direction).quantile(0.9) for hidden in ways])
+        direction -= torch.linalg.pinv(torch.stack([hidden.mean(0) for hidden in ways])) @ too_high
+    head.weight.data.zero_()
+    head.weight.data[engine.format.yes], head.weight.data[engine.format.no] = direction, -direction
+    vlm.model.save_pretrained(folder)
+    vlm.processor.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def many_photos(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("many"), 40, 3)

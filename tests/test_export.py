@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 from stock import CLOSE, by_formula, inputs_for, load, logits_of, random_arrays
 from torch.testing import assert_close
+from transformers import AutoProcessor
 
-from ict import IctError, Steering
+from ict import IctError, Steering, export
 from ict.steering import export as exporting
-from ict.steering.export import export
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,9 @@ def text_config(folder):
 def assert_exports_exactly(folder, shifts, gains, out):
     stock, inputs = load(folder), inputs_for(folder)
     steering = Steering.from_arrays(stock, shifts, gains)
-    exported, loading = load(export(steering, out), output_loading_info=True)
+    exported, loading = load(
+        export(steering, out, engine="transformers" if shifts.any() else ()), output_loading_info=True
+    )
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     with by_formula(stock, shifts, 0 * shifts if gains is None else gains):
         assert_close(logits_of(exported, inputs), logits_of(stock, inputs), **CLOSE)
@@ -70,6 +72,23 @@ def test_qwen3_keeps_its_shifts_where_vllm_reads_them(models, tmp_path, shared):
     dropped = [value for key, value in weights_in(tmp_path).items() if key.endswith("o_proj.bias")]
     assert len(dropped) == 3 and not torch.cat(dropped).any()
     assert text_config(tmp_path)["num_key_value_heads"] == (2 if shared else 4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_shifts_that_an_engine_cannot_load_are_refused_with_the_way_out(models, tmp_path, family):
+    stock = load(models(family))
+    steering = Steering.from_arrays(stock, *random_arrays(stock))
+    for engines in ((), ("vllm", "llama.cpp")):
+        with pytest.raises(IctError, match=r"llama.cpp cannot load.*--edits gains.*--engine: transformers, vllm"):
+            export(steering, tmp_path / "out", engine=engines)
+    assert not os.listdir(tmp_path)
+
+
+def test_no_tiles_for_llama_cpp_sets_the_size_that_it_cuts_by(models, tmp_path):
+    stock = load(models("idefics3"))
+    export(Steering.from_arrays(stock, *random_arrays(stock)), tmp_path, tiles=False, engine="llama.cpp")
+    processor = AutoProcessor.from_pretrained(tmp_path).image_processor
+    assert processor.size["longest_edge"] == processor.max_image_size["longest_edge"]
 
 
 def test_a_flat_qwen2_vl_config_takes_the_switch(models, tmp_path):

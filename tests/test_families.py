@@ -208,7 +208,9 @@ def test_an_export_gives_the_hooked_logits_or_is_refused_with_nothing_written(fo
         assert [path.name for path in tmp_path.iterdir()] == ["steering.safetensors"]
         return
     exported, _ = load_pretrained(
-        str(ict.export(tmp_path, tmp_path / "out")), dtype=torch.float32, device_map=stock.model.device
+        str(ict.export(tmp_path, tmp_path / "out", engine="transformers")),
+        dtype=torch.float32,
+        device_map=stock.model.device,
     )
     inputs = stock.inputs(paths[0], QUESTIONS[0])
     with steering.apply(stock.model):

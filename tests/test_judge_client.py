@@ -51,12 +51,13 @@ def ask(photos, seen, monkeypatch):
 
     def run(respond, count=1, parallel=1):
         with serve_chat(respond, seen) as url:
-            return list(replies(url, "judge", "JUDGE_KEY", parallel, [(photo, str(job)) for job in range(count)]))
+            found = sorted(replies(url, "judge", "JUDGE_KEY", parallel, [(photo, str(job)) for job in range(count)]))
+        return [reply for _, reply in found]
 
     return run
 
 
-def test_replies_come_in_the_order_of_the_jobs(ask, seen):
+def test_replies_come_with_the_places_of_their_jobs(ask, seen):
     def respond(body):
         time.sleep(0.1 * (body["prompt"] == "0"))
         return says(body["prompt"])

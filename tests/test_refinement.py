@@ -1,8 +1,9 @@
-"""Refinement: its losses, its gradient, and the checks that it must pass."""
+"""Refinement: its examples, its losses and its gradient."""
 
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,27 +12,27 @@ import torch
 from conftest import NAMES
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from ict.training.operating_point import balanced
 from naive import stock_of
 from PIL import Image
 
 import ict
 from ict import fitting
+from ict.calibration.attributes import count_claims
+from ict.calibration.detect import with_more_names
 from ict.calibration.split import split_photos
-from ict.calibration.validation import Validation
-from ict.data.objects import Lexicon
 from ict.data.photos import read_photo
-from ict.data.scenes import Scene
-from ict.engine.scheduler import Generation
+from ict.data.scenes import Scene, lexicon_of
+from ict.engine.tree import Query
 from ict.models.distort import render, stencil
 from ict.scoring.yes_no import Answers
 from ict.settings import FitSettings
-from ict.training import gate, refine
-from ict.training.captions import Captions, Mentions, ReferenceOutput, lexicon_of
+from ict.training import refine
+from ict.training.captions import Captions, Mentions
 from ict.training.config import TrainingConfig
 from ict.training.crops import Crops
-from ict.training.gate import Faults, Gate, faults_of
+from ict.training.hold import POLAR, Hold
 from ict.training.presence import Presence, from_labels
+from ict.training.references import ReferenceOutput
 from ict.training.trainer import Trainer
 
 ABSENT_TILT, PRESENT_TILT = Captions().absent_tilt, Captions().present_tilt
@@ -50,7 +51,10 @@ def trainer(calibration, model):
 
 def test_the_gradient_equals_finite_differences_of_stock_passes_however_memory_divides_it(trainer, model):
     engine, stock, calls = trainer.data.engine, stock_of(model), []
-    views = [trainer.examples(sample) for sample in trainer.samples(0)[:3]]
+    views = [
+        [one for one in trainer.examples(sample) if (one.chat.views, len(one.chat.messages)) == ([sample.view], 1)]
+        for sample in trainer.samples(0)[:3]
+    ]
     (prompts,) = engine.prompts([[example.chat for examples in views for example in examples]])
 
     def gradient():
@@ -108,42 +112,91 @@ def test_each_name_is_asked_about_as_often_absent_as_present(data, tmp_path):
     assert all(0.5 < asked[name, True] / asked[name, False] < 2 for name in ("person", "chair", "car", "cup"))
 
 
-def test_the_operating_point_moves_the_median_margin_to_zero(trainer, calibration):
-    validation, engine, shift = Validation(calibration), trainer.data.engine, trainer.shift(trainer.best)
-    before = np.median(validation.validate(engine, shift).margins)
-    moved = balanced(trainer.gradients, validation, shift, trainer.spread, before)
-    after = np.median(validation.validate(engine, moved).margins)
-    assert abs(after) < 0.3 * abs(before) and not moved.add[:-1].any()
-
-
-@pytest.mark.parametrize(
-    ("aurocs", "invents", "method"),
-    [
-        ([0.0] * 5, False, "ict"),
-        ([0.98, 1.0, 0.5, 0.5, 1.0], False, "refined"),
-        ([1.0] * 5, True, "ict"),
-    ],
-)
-def test_refinement_stops_when_it_worsens_and_is_kept_only_if_it_wins_and_spares_captions(
-    fit_options, tmp_path, monkeypatch, aurocs, invents, method
+@pytest.mark.parametrize(("aurocs", "method"), [([0.0] * 6, "ict"), ([0.98, 1.0, 0.5, 0.5, 1.0, 1.0], "refined")])
+def test_refinement_stops_when_it_worsens_and_is_kept_only_if_it_wins(
+    fit_options, tmp_path, monkeypatch, aurocs, method
 ):
-    scores, metrics = iter(aurocs), Answers.metrics
+    scores, metrics, run = iter(aurocs), Answers.metrics, refine.Refinement.run
 
-    def planted(steering, calibration, checkpoint):
+    def planted(self):
         figures = {"accuracy": 1.0, "auroc_within_objects": None}
         monkeypatch.setattr(Answers, "metrics", lambda self: metrics(self) | figures | {"auroc": next(scores)})
-        return refine.refine(steering, calibration, checkpoint)
+        return run(self)
 
-    def captions(engine, requests, policy, length):
-        text = " ".join(NAMES) if requests[0].queries[0].shift and invents else "a photo"
-        return [Generation(engine.format.tokenizer.encode(text), 0.0) for _ in requests]
-
-    monkeypatch.setattr(fitting, "refine", planted)
-    monkeypatch.setattr(refine, "TrainingConfig", lambda epochs: TrainingConfig(epochs, max_drift=99))
-    monkeypatch.setattr(gate, "generate", captions)
+    monkeypatch.setattr(refine.Refinement, "run", planted)
+    monkeypatch.setattr(refine, "TrainingConfig", partial(TrainingConfig, max_drift=99))
     card = ict.fit(**fit_options, limit=4, epochs=4 if method == "ict" else 9, out=tmp_path).card
-    assert (card.method, len(card.refinement)) == (method, 4)
-    assert [found["invented_objects"] for found in card.captions.values()] == ([0, invents] if aurocs[0] else [])
+    assert (card.method, len(card.refinement), card.check.verdict) == (method, 4, "unchecked")
+
+
+@pytest.mark.parametrize(("family", "edits"), [("llava_next", None), ("qwen3_vl", None), ("llava", "gains")])
+def test_gains_alone_are_learned_where_shifts_could_not_be_served(
+    fit_options, models, tmp_path, monkeypatch, family, edits
+):
+    monkeypatch.setattr(refine, "_wins", lambda figures: True)
+    monkeypatch.setattr(refine, "TrainingConfig", partial(TrainingConfig, max_drift=99))
+    steering = ict.fit(**fit_options | {"model": models(family)}, limit=4, epochs=1, edits=edits, out=tmp_path / "fit")
+    assert steering.gains().any() and not steering.shifts().any() and not steering.at("balanced").shifts().any()
+    assert (ict.export(steering, tmp_path / "export") / "config.json").exists()
+
+
+def test_a_fit_continues_from_a_steering_and_holds_out_only_new_photos(
+    fit_options, fitted, other_photos, model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(refine, "_wins", lambda figures: True)
+    monkeypatch.setattr(fitting, "capture", None)  # the start's probes are kept
+    start = ict.Steering.load(fitted).with_card(positions="all")
+    with pytest.raises(ict.IctError, match="0 are new to the steering"):
+        ict.fit(**fit_options, start=start, out=tmp_path / "seen")
+    both = {key: [fit_options[key], other_photos / fit_options[key].name] for key in ("images", "annotations")}
+    options = fit_options | both | {"start": start, "start_strength": 0.5, "epochs": 0, "out": tmp_path / "fit"}
+    split = split_photos(FitSettings(**options), start.card.fingerprints)
+    assert split.held_out and all(scene.photo.path.is_relative_to(other_photos) for scene in split.held_out)
+    steering = ict.fit(**options)
+    assert np.array_equal(steering.shifts()[:-1], 0.5 * start.shifts()[:-1]) and len(steering.card.fingerprints) == 18
+
+
+def test_the_hold_is_zero_for_the_unsteered_model_alone_and_covers_every_kind_of_prompt(trainer):
+    engine, draw = trainer.data.engine, Hold(reading_share=0.5).prepare(trainer.data)
+    examples = [one for sample in trainer.samples(0) for one in draw(sample, random.Random(0))]
+    chats = [
+        chat
+        for seed in range(3)
+        for scene in trainer.data.scenes
+        for chat in Hold().chats(scene, replace(trainer.data, seed=seed), POLAR)
+    ]
+    assert {(len(chat.views), len(chat.messages)) for chat in chats} == {(0, 1), (1, 1), (1, 3), (2, 1)}
+    (prompts,) = engine.prompts([[one.chat for one in examples]])
+
+    def loss(shift):
+        hidden = engine.teacher_force([Query(prompts[one.chat], shift, one.objective.answer) for one in examples])
+        return max(one.objective.loss(engine, own).value.item() for one, own in zip(examples, hidden, strict=True))
+
+    assert loss(None) < 1e-3 and loss(trainer.shift(torch.ones_like(trainer.start))) > 0.1
+
+
+@given(st.integers(1, 6), st.booleans(), st.integers(0, 99))
+def test_a_count_is_claimed_only_from_few_large_boxes_that_are_all_there(count, detected, seed):
+    large, small = (0, 0, 0.2, 0.2), (0, 0, 0.01, 0.01)
+    boxes = {"bus": [large] * count, "cup": [large, small], "person": [large]}
+    scene = Scene(None, boxes, [], partly_boxed=frozenset(["person"]), detected=detected)
+    claims = count_claims(scene, "{number} {things}", random.Random(seed))
+    right = {1: "one bus", 2: "two buses", 3: "three buses", 4: "four buses"}.get(count)
+    assert [text for text, true in claims.items() if true] == ([right] if right and not detected else [])
+    assert len(claims) in (0, 2)
+
+
+def test_a_detector_adds_only_names_that_the_labels_lack_and_captions_ignore_them(calibration, monkeypatch):
+    def detect(photos, settings, names):
+        assert "tree" in names and not {*names} & {*NAMES}
+        return [Scene(photo, {"tree": [(0, 0, 1, 1)]}, ["lamp"]) for photo in photos], None
+
+    monkeypatch.setattr("ict.calibration.detect.detect_scenes", detect)
+    assert with_more_names(calibration.train, calibration.settings) == calibration.train
+    widened = with_more_names(calibration.train, calibration.settings.model_copy(update={"detector": "any"}))
+    for scene, before in zip(widened, calibration.train, strict=True):
+        assert scene.boxes == before.boxes | {"tree": []} and scene.absent == [*before.absent, "lamp"]
+    assert {*lexicon_of(widened).synonyms} == {*NAMES}
 
 
 @given(seed=st.integers(0, 2**16))
@@ -161,22 +214,6 @@ def test_a_crops_labels_agree_with_its_pixels(tmp_path_factory, seed):
     assert all(shown[name] < 0.1 for name in scene.absent) and "dog" in scene.absent
     assert {name for name in boxes if not shown[name]} <= {*scene.absent}
     assert np.array_equal(pixels[:, ::-1], render(replace(view, mirror=not view.mirror), lambda image: image))
-
-
-def test_a_captions_faults_are_counted_against_sure_labels_only():
-    scene, lexicon = Scene(None, {"dog": [], "person": []}, ["cat"]), Lexicon.everyday(NAMES)
-    assert faults_of(scene, "A man, a cup and a car.", [1, 2, 3, 4, 1, 2, 3, 4], lexicon) == (0, 0.5, 0.2)
-    assert faults_of(scene, "Two kittens.", [1], lexicon) == (1, 1, 0)
-    assert faults_of(Scene(None, {}, ["cat"]), "A hill.", [1], lexicon) == (0, 0, 0)
-
-
-@given(st.integers(0, 2**16), st.sampled_from(range(3)))
-def test_a_clear_rise_is_harm_and_a_fall_or_one_caption_is_not(seed, measure):
-    before = np.random.default_rng(seed).random((100, 3))
-    rise, one = np.zeros_like(before), np.zeros_like(before)
-    rise[:20, measure] = one[0, measure] = 1
-    assert Gate().harms(before, before + rise) == [Faults._fields[measure]]
-    assert not Gate().harms(before, before - rise) and not Gate().harms(before, before + 0.9 * one - 1e-9)
 
 
 class Words:

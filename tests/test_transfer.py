@@ -14,12 +14,13 @@ from naive import checkpoint_of, random_steering, stock_of
 
 import ict
 from ict.calibration.split import Wording
+from ict.checking.checker import Checker
 from ict.data.objects import COCO_NAMES
 from ict.data.photos import read_photo
-from ict.engine.scheduler import Generation
 from ict.models.loading import load_pretrained
+from ict.scoring.findings import Check, Finding
 from ict.steering.hooks import as_shift
-from ict.training import gate, trainer
+from ict.training import trainer
 from ict.transferring import pipeline
 from ict.transferring.imitation import SURE, scene_of
 from ict.transferring.margins import LIKELY, consensus, gap, object_margins
@@ -110,7 +111,7 @@ def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_
         patch.setattr(trainer.Trainer, "save", save_and_stop)
         ict.transfer(fitted, out=tmp_path / "b.safetensors", **options)
     monkeypatch.setattr("ict.transferring.margins.Query", None)
-    monkeypatch.setattr("ict.training.captions.Captions.references", None)
+    monkeypatch.setattr("ict.training.references.generate", None)
     assert ict.transfer(fitted, out=tmp_path / "b.safetensors", **options).checksum == unbroken.checksum
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.safetensors", "b.safetensors"]
 
@@ -135,35 +136,33 @@ def test_a_second_opinion_is_the_stock_models_margin_on_the_likeliest_names(mode
     assert second["sink"] == pytest.approx((yes - no).item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("invents", [False, True])
-def test_an_imitation_that_harms_held_out_captions_is_set_aside(
-    models, fitted, other_photos, tmp_path, monkeypatch, invents
+@pytest.mark.parametrize("harm", [False, True])
+def test_an_imitation_that_does_harm_on_held_out_photos_is_set_aside(
+    models, fitted, other_photos, tmp_path, monkeypatch, harm
 ):
-    seen, imitate, check = {}, pipeline.imitate, gate.Gate.check
-
-    def captions(engine, requests, policy, length):
-        text = " ".join(COCO_NAMES) if requests[0].queries[0].shift and invents else "a photo"
-        return [Generation(engine.format.tokenizer.encode(text), 0.0) for _ in requests]
+    seen, imitate = {}, pipeline.imitate
+    figures = {"questions": 2, "unsteered": 1, "steered": 0, "change": (-1, -1, -1)}
+    finding = Finding(skill="reading", tiles=False, figure="accuracy", harm=harm, **figures)
 
     def noted_imitate(config, data, spread):
-        seen[imitate] = {scene.photo.name for scene in data.scenes}
+        seen["taught"] = {scene.photo.name for scene in data.scenes}
         return imitate(config, data, spread)
 
-    def noted_check(self, data, held_out, *rest):
-        seen[check] = {scene.photo.name for scene in held_out}
-        return check(self, data, held_out, *rest)
+    def planted_check(self, steering):
+        seen["checked"] = {scene.photo.name for scene in self.scenes}
+        return Check(verdict="harm" if harm else "passed", findings=[finding])
 
-    monkeypatch.setattr(gate, "generate", captions)
-    monkeypatch.setattr(pipeline, "TransferConfig", partial(pipeline.TransferConfig, least_held_out=2))
+    monkeypatch.setattr(pipeline, "GATE_PHOTOS", range(2, 100))
     monkeypatch.setattr(pipeline, "imitate", noted_imitate)
-    monkeypatch.setattr(gate.Gate, "check", noted_check)
+    monkeypatch.setattr(Checker, "__call__", planted_check)
     options = {"model": models("gemma3"), "dtype": "float32", "images": other_photos / "images", "epochs": 1}
-    with pytest.raises(ict.IctError, match=r"more invented objects.*to\.rejected") if invents else nullcontext():
+    with pytest.raises(ict.IctError, match=r"harm to reading.*to\.rejected") if harm else nullcontext():
         ict.transfer(fitted, out=tmp_path / "to.safetensors", **options)
     (written,) = tmp_path.iterdir()
-    assert written.name == ("to.rejected.safetensors" if invents else "to.safetensors")
-    assert [found["invented_objects"] for found in ict.Steering.load(written).card.captions.values()] == [0, invents]
-    assert (len(seen[imitate]), len(seen[check] - seen[imitate])) == (8, 2)
+    assert written.name == ("to.rejected.safetensors" if harm else "to.safetensors")
+    result = ict.Steering.load(written)
+    assert result.card.check.findings == [finding] and not result.shifts().any()  # Gemma 3 gets gains alone
+    assert (len(seen["taught"]), len(seen["checked"] - seen["taught"])) == (8, 2)
 
 
 def test_photos_without_a_known_object_teach_no(models, fitted, other_photos, tmp_path, monkeypatch):

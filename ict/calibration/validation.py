@@ -47,12 +47,6 @@ class Outcome:
         assert self.yes_no.margins is not None
         return self.yes_no.margins
 
-    @property
-    def balancing_margin(self) -> float | None:
-        """The margin that as many questions exceed as are true. None unless some are true and some false."""
-        labels = self.yes_no.labels
-        return float(np.quantile(self.margins, 1 - labels.mean())) if 0 < labels.sum() < len(labels) else None
-
     def metrics(self) -> Figures:
         figures = self.yes_no.metrics() if len(self.margins) else {}
         if len(self.log_p):

@@ -110,7 +110,9 @@ def about_a_word(photo: Photo, other: Photo | None, seed: int) -> Iterator[Quest
     yield _choice("multiple choice", [marked], "One of these is printed here. Which one?", words, word)
     if other:
         pair = rng.sample([marked, other], 2)
-        yield _word("several photos", _chat(*pair, "One of these has a label. What does it say?"), photo.digest, word)
+        yield _word(
+            "several photos", _chat(*pair, "One of these has a label. Which word is on it?"), photo.digest, word
+        )
 
 
 def about_two_photos(scene: Scene, other: Scene, seed: int) -> Iterator[Question]:
@@ -132,7 +134,7 @@ def without_photos() -> Iterator[Question]:
             picture = drawings.shapes(shape, colour, count, rng)
             group = picture.digest
             yield _word("drawn shapes", _chat(picture, "Name the kind of shape." + WORD), group, shape)
-            yield _word("drawn shapes", _chat(picture, f"Name the color of the {shape}." + WORD), group, colour)
+            yield _word("drawn shapes", _chat(picture, f"Name this {shape}'s color." + WORD), group, colour)
             counting = _chat(picture, f"Count the {shape}s. Reply with a number.")
             yield Question("drawn shapes", counting, group, AnswerKey("number", (str(count),)))
     for text, answer in FACTS.items():

@@ -1,7 +1,7 @@
 """A refined steering's two thresholds, set on the held-out photos."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from ict.models.heads import Shift
 from ict.scoring.yes_no import Array
 from ict.settings import Threshold as Name
 from ict.training.presence import Presence
-from ict.training.threshold import Threshold, cautious_cut, margins_of
+from ict.training.threshold import Threshold, cautious_cut, leads_of
 
 ABSENT = 24  # objects that each photo is asked about
+PRECISION = 0.08  # of a threshold, as a share of the margins' standard deviation
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class FalseQuestions:
     def photos(self) -> Array:
         return np.unique([chat.views[0].photo.digest for chat in self.chats], return_inverse=True)[1]
 
-    def margins(self, engine: Engine, shift: Shift | None) -> Array:
+    def leads(self, engine: Engine, shift: Shift | None) -> Array:
         with engine.tiling(self.tiles):
-            return margins_of(engine, self.chats, shift)
+            return leads_of(engine, self.chats, shift)
 
 
 class OperatingPoints:
@@ -43,7 +44,7 @@ class OperatingPoints:
 
     @cached_property
     def _false_questions(self) -> list[tuple[FalseQuestions, Array]]:
-        """In the fit's own words and in others, with tiles and without. Each has the unsteered model's margins."""
+        """In the fit's own words and in others, with tiles and without. Each has the unsteered model's leads."""
         calibration = self.calibration
         wording, settings = calibration.wording, calibration.settings
         usual, reworded = [], []
@@ -58,17 +59,24 @@ class OperatingPoints:
         if self.engine.family.no_tiles:
             ways.append((usual, False) if self.tiles else (usual[: settings.tiled_photos], True))
         sets = [FalseQuestions([chat for own in chats for chat in own], tiles) for chats, tiles in ways]
-        return [(one, one.margins(self.engine, None)) for one in sets if one.chats]
+        return [(one, one.leads(self.engine, None)) for one in sets if one.chats]
 
     def __call__(self, shift: Shift) -> dict[Name, Shift]:
         """Empty unless some held-out questions are true and some false. The cautious one is never the bolder."""
-        balanced = self.validation.validate(self.engine, shift).balancing_margin
-        if balanced is None:
+        engine, labels = self.engine, self.validation.labels
+        if labels.all() or not labels.any():
             return {}
-        cuts = [
-            cautious_cut(unsteered, one.margins(self.engine, shift), one.photos)
-            for one, unsteered in self._false_questions
-        ]
         chats = [question.chat for asked in self.validation.asked.values() for question in asked]
-        threshold = Threshold(self.engine, shift, chats)
-        return {"cautious": threshold.raised(max([balanced, *cuts])), "balanced": threshold.raised(balanced)}
+        leads = cache(partial(leads_of, engine, chats))
+
+        def over_balanced(moved: Shift) -> float:
+            return float(np.quantile(leads(moved), 1 - labels.mean()))
+
+        def over_cautious(moved: Shift) -> float:
+            cuts = [cautious_cut(plain, one.leads(engine, moved), one.photos) for one, plain in self._false_questions]
+            return max([over_balanced(moved), *cuts])
+
+        threshold = Threshold(engine, shift, chats)
+        tolerance = PRECISION * float(leads(threshold.shift).std())
+        balanced, cautious = (threshold.solve(excess, tolerance) for excess in (over_balanced, over_cautious))
+        return {"cautious": cautious, "balanced": balanced} if cautious and balanced else {}

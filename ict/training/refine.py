@@ -1,5 +1,6 @@
 """Refinement: shifts and gains learned from the labels, which replace ICT's if they win on the held-out photos."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,14 +77,18 @@ class Refinement:
         refined = self._refined(ict, shift, 1) if shift else None
         if not (shift and refined and _wins(refined.card.held_out)):
             workers.say("Refinement did not win on the held-out photos, so the steering is ICT's.")
-            return gate(ict.scaled, self.checker)
-        steering = gate(
-            lambda strength: refined if strength == 1 else self._refined(ict, shift, strength), self.checker
-        )
+            return self._gated(ict.scaled)
+        steering = self._gated(lambda strength: refined if strength == 1 else self._refined(ict, shift, strength))
         target = steering.card.target
         if self.checker.tiled and not target.tiles:  # it is now known to hold with the processor's own setting
             return steering.with_card(target=target.model_copy(update={"tiles": True}), yes_bias=None)
         return steering
+
+    def _gated(self, at_strength: Callable[[float], Steering]) -> Steering:
+        """A steering that was weakened has lost its held-out figures, but the unsteered model's still hold."""
+        steering = gate(at_strength, self.checker)
+        unsteered = {name: one for name, one in self.ict.card.held_out.items() if name != "ict"}
+        return steering.with_card(held_out=steering.card.held_out or unsteered)
 
     def _refined(self, ict: Steering, learned: Shift, strength: float) -> Steering:
         """At that strength, with both thresholds and their held-out figures."""

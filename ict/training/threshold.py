@@ -1,6 +1,6 @@
 """Moving the point at which a steered model says yes, and finding the point that is cautious."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ict.data.chats import Chat
-from ict.decoding.answering import batches_of
+from ict.decoding.answering import LOGITS_AT_ONCE, batches_of
 from ict.engine.runner import Engine
 from ict.engine.tree import Query
 from ict.errors import IctError
@@ -20,6 +20,7 @@ from ict.training.examples import Example, Loss
 from ict.training.gradients import Gradients
 
 SAMPLE = 16  # questions that give the direction, which hardly depends on them
+ROUNDS = 8  # of correcting a move, at most. One is usual
 CONFIDENCE = 0.8  # the share of resamples of the photos in which the cautious threshold must hold
 
 
@@ -33,16 +34,18 @@ class Margin:
 
 
 @torch.no_grad()
-def margins_of(engine: Engine, chats: Sequence[Chat], shift: Shift | None) -> Array:
-    """Of yes over no, with the photos divided among the processes."""
-    batches = batches_of(chats, first_token=True)
+def leads_of(engine: Engine, chats: Sequence[Chat], shift: Shift | None) -> Array:
+    """By how much the likeliest spelling of yes leads that of no, which is what decides a greedy answer."""
+    batches, found = batches_of(chats, first_token=True), []
     own = workers.share(batches)
-    found = [
-        engine.margin_of(engine.last_hidden([Query(prompts[chat], shift) for chat in batch])).tolist()
-        for batch, prompts in zip(own, workers.progress(engine.prompts(own), len(own), "Finding margins"), strict=True)
-    ]
+    for batch, prompts in zip(own, workers.progress(engine.prompts(own), len(own), "Asking"), strict=True):
+        hidden = engine.last_hidden([Query(prompts[chat], shift) for chat in batch])
+        leads = []
+        for logits in map(engine.logits, hidden.split(LOGITS_AT_ONCE)):
+            leads += (logits[:, engine.format.yes].amax(1) - logits[:, engine.format.no].amax(1)).tolist()
+        found.append(leads)
     pairs = zip(batches, workers.gather(found), strict=True)
-    by_chat = {chat: margin for batch, margins in pairs for chat, margin in zip(batch, margins, strict=True)}
+    by_chat = {chat: lead for batch, leads in pairs for chat, lead in zip(batch, leads, strict=True)}
     return np.array([by_chat[chat] for chat in chats])
 
 
@@ -74,6 +77,23 @@ class Threshold:
         """The shift with every margin lower by about that much."""
         return self._edited(-by * self.direction)
 
+    def solve(self, excess: Callable[[Shift], float], tolerance: float) -> Shift | None:
+        """The shift whose `excess`, a margin, is just under zero. None if every one that was tried is above.
+
+        Margins do not all move equally, so each move is measured and corrected.
+        """
+        raised, rate, now = 0.0, 1.0, excess(self.shift)
+        safe = {now: self.shift} if now <= 0 else {}
+        for _ in range(ROUNDS):
+            if -tolerance <= now <= 0:
+                break
+            step = (now + tolerance / 2) / rate
+            raised += step
+            before, now = now, excess(moved := self.raised(raised))
+            safe |= {now: moved} if now <= 0 else {}
+            rate = float(np.clip((before - now) / step, 0.1, 10))
+        return safe[max(safe)] if safe else None
+
 
 def cut_for(margins: Array, weights: Array, allowed: float) -> float:
     """The lowest of the margins that no more than the `allowed` weight of them exceeds."""
@@ -83,6 +103,6 @@ def cut_for(margins: Array, weights: Array, allowed: float) -> float:
 
 
 def cautious_cut(unsteered: Array, steered: Array, photos: Array) -> float:
-    """From the margins on absent objects: the steered one above which there are no more false yeses than before."""
+    """From the leads of yes on absent objects: the steered lead that no more of them exceed than exceeded 0."""
     cuts = [cut_for(steered, weights, weights @ (unsteered > 0)) for weights in resampled_weights(photos, 200)]
     return float(np.quantile(cuts, CONFIDENCE))
