@@ -22,11 +22,26 @@ from ict.evaluation.comparison import Evaluation
 from ict.scoring.findings import Check
 from ict.signatures import with_options
 from ict.steering.artifact import Steering
+from ict.steering.finding import find_steering
 
 if TYPE_CHECKING:
     from ict.vlm import VLM
 
 Options = dict[str, Any]
+
+
+def _checked[S: settings.Settings](kind: type[S], options: Options) -> S:
+    """The options, once all the files that they name have been found."""
+    parsed = kind.parse(options)
+    for name in ("images", "annotations", "files", "vocabulary"):
+        given = getattr(parsed, name, None)
+        for path in given if isinstance(given, tuple) else filter(None, [given]):
+            if not path.exists():
+                raise IctError(f"{path} does not exist.")
+    for source in (getattr(parsed, name, None) for name in ("steering", "start")):
+        if isinstance(source, str):
+            find_steering(source)
+    return parsed
 
 
 def load(
@@ -70,7 +85,9 @@ def fit(*, options: Options) -> Steering:
     Example:
         ict.fit(model="HuggingFaceTB/SmolVLM-256M-Instruct", images="photos", annotations="boxes.json", out="runs/mine")
     """
-    parsed = settings.FitSettings.parse(options)
+    parsed = _checked(settings.FitSettings, options)
+    if not parsed.model:
+        raise IctError("Name the model to fit with --model.")
     from ict import fitting
 
     steering = fitting.fit(parsed)
@@ -124,7 +141,7 @@ def caption(*, options: Options) -> Captions:
     Example:
         ict.caption("photos", "captions.jsonl", steering="smolvlm-256m").skipped
     """
-    parsed = CaptionSettings.parse(options)
+    parsed = _checked(CaptionSettings, options)
     from ict.evaluation.captioning import caption
 
     return caption(parsed)
@@ -147,10 +164,10 @@ def ask(image: ImageSource, question: str, stream: Callable[[str], None] | None 
         raise IctError("The question must be a text that is not empty.")
     chat = Chat.about(View(photo_from(image)), question + (parsed.suffix or ""))
     decoding = Decoding(parsed, parsed.seed)
+    chosen = for_steering(parsed.only(settings.ModelSettings), decoding.source)
     from ict.vlm import Checkpoint, answer
 
-    checkpoint = Checkpoint.of(for_steering(parsed.only(settings.ModelSettings), decoding.source))
-    return answer(checkpoint, [chat], decoding, parsed, stream)[0]
+    return answer(Checkpoint.of(chosen), [chat], decoding, parsed, stream)[0]
 
 
 @with_options(settings.CheckSettings, positional=["steering"])
@@ -160,7 +177,7 @@ def check(*, options: Options) -> Check:
     Example:
         ict.check("smolvlm-256m", images="photos").verdict
     """
-    parsed = settings.CheckSettings.parse(options)
+    parsed = _checked(settings.CheckSettings, options)
     from ict.checking.run import check
 
     return check(parsed)
@@ -173,7 +190,7 @@ def calibrate(*, options: Options) -> Steering:
     Example:
         ict.calibrate("smolvlm-256m", "questions.jsonl", images="photos", false_yes=0.02, out="strict.safetensors")
     """
-    parsed = CalibrateSettings.parse(options)
+    parsed = _checked(CalibrateSettings, options)
     from ict.calibrating import calibrate
 
     return calibrate(parsed)
@@ -186,7 +203,7 @@ def transfer(*, options: Options) -> Steering:
     Example:
         ict.transfer("smolvlm-500m", model="HuggingFaceTB/SmolVLM-256M-Instruct", images="photos", out="to.safetensors")
     """
-    parsed = settings.TransferSettings.parse(options)
+    parsed = _checked(settings.TransferSettings, options)
     from ict.transferring.pipeline import Transfer
 
     return Transfer(parsed).run()

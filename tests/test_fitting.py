@@ -102,13 +102,24 @@ def test_a_fit_asks_its_questions_under_the_system_prompt(fit_options, fitted, t
     assert not np.allclose(steering.shifts(), ict.Steering.load(fitted).shifts(), atol=1e-3)
 
 
-def test_no_steering_is_a_candidate_and_wins_ties(fit_options, tmp_path):
+@pytest.mark.parametrize(
+    ("figures", "chosen"),
+    [({}, 0), ({3: (0.9, 0.5), 5: (0.6, 0.7), 9: (0.6, 0.7)}, 5), ({3: (0.6, 0.6), 5: (0.4, 0.9)}, 3)],
+)
+def test_ict_is_chosen_by_auroc_if_accuracy_holds_and_the_weakest_wins_ties(
+    fit_options, tmp_path, monkeypatch, figures, chosen
+):
+    """`figures` are the accuracy and the AUROC of some candidates. The others, and greedy, score a half."""
+    places = iter(range(1000))
+
+    def planted(self):
+        accuracy, auroc = figures.get(next(places), (0.5, 0.5))
+        return {"accuracy": accuracy, "auroc": auroc, "auroc_within_objects": None}
+
+    monkeypatch.setattr("ict.calibration.validation.Outcome.metrics", planted)
     card = ict.fit(**fit_options, out=tmp_path, refine=False).card
-    best = max(point["accuracy"] for point in card.sweep)
     assert (card.sweep[0]["alpha"], card.sweep[0]["beta"]) == (0, 0)
-    assert {"k": card.k, "alpha": card.alpha, "beta": card.beta}.items() <= next(
-        p for p in card.sweep if p["accuracy"] == best
-    ).items()
+    assert {"k": card.k, "alpha": card.alpha, "beta": card.beta}.items() <= card.sweep[chosen].items()
 
 
 def test_stages_equal_one_fit_and_are_reused_until_an_input_changes(fit_options, fitted, photos, tmp_path, monkeypatch):
@@ -183,7 +194,7 @@ def test_grounding_dino_scores_each_name_on_its_own_tokens(photos, tmp_path, no_
 def test_only_confident_detections_become_labels_and_they_are_stored(photos, model, tmp_path, monkeypatch):
     def fake(photo):
         dog = [[0.9, 0, 0, 0.5, 0.5], [0.03, 0.5, 0.5, 1, 1]] if photo.name != "photo0.png" else [[0.01, 0, 0, 1, 1]]
-        return {"kind": "queries", "boxes": {"dog": dog, "cat": [[0.1, 0, 0, 1, 1]]}}
+        return {"kind": "queries", "boxes": {"dog": dog, "cat": [[0.01, 0, 0, 1, 1]]}, "highest": {"cat": 0.1}}
 
     (tmp_path / "names.txt").write_text("dog\ncat\ncup\n")
     settings = FitSettings(images=photos / "images", detector=model, vocabulary=tmp_path / "names.txt", out=tmp_path)

@@ -63,7 +63,11 @@ def test_a_fit_without_boxes_has_the_same_image_level_and_no_other(fit_options, 
 
 
 def test_a_named_detector_places_listed_objects_and_changes_no_label(photos, model, tmp_path, monkeypatch):
-    found = {"kind": "queries", "boxes": {"dog": [[0.9, 0, 0, 0.5, 0.5]], "cat": [[0.9, 0.5, 0.5, 1, 1]]}}
+    found = {
+        "kind": "queries",
+        "boxes": {"dog": [[0.9, 0, 0, 0.5, 0.5]], "cat": [[0.9, 0.5, 0.5, 1, 1]]},
+        "highest": {},
+    }
     monkeypatch.setattr("ict.calibration.detect.Detector", lambda *args: lambda photo: found)
     table = written(tmp_path / "t.csv", "image,objects\n" + "".join(f"photo{i}.png,dog;cup\n" for i in range(6)))
     rows = written(tmp_path / "r.csv", "image,question,answer\nphoto7.png,Is there a cat in the image?,no\n")

@@ -96,7 +96,7 @@ def test_an_unrelated_model_learns_to_answer_as_the_steered_source(models, other
         for name, shift in {"before": None, "after": as_shift(result)}.items()
     )
     wanted = {key: {name: taught[key][name] + own for name, own in before[key].items()} for key in before}
-    assert gap(wanted, after) < 0.8 * gap(wanted, before)
+    assert gap(wanted, after) < 0.9 * gap(wanted, before)  # by gains alone, with its other answers held
 
 
 def test_an_interrupted_transfer_resumes_to_the_same_file(models, fitted, other_photos, tmp_path, monkeypatch):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -114,3 +116,25 @@ def test_a_recipes_home_folder_is_the_users(fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "r.toml").write_text(f'[[step]]\ndo = "report"\nfolders = "{fitted}"\nout = "~/x.html"')
     assert ict.run("r.toml") == [tmp_path / "home/x.html"] and not (tmp_path / "~").exists()
+
+
+def test_mistakes_in_arguments_are_reported_before_torch_is_imported(photos, tmp_path):
+    images, questions = str(photos / "images"), str(photos / "questions.jsonl")
+    calls = [
+        "fit(model='m', images='missing', out='run')",
+        f"fit(images={images!r}, out='run')",
+        f"fit(model='m', images={images!r}, start='missing', out='run')",
+        f"evaluate('pope', 'missing.jsonl', images={images!r}, model='m', out='run')",
+        f"evaluate('pope', {questions!r}, images={images!r}, out='run')",
+        f"ask({images + '/photo0.png'!r}, 'Why?')",
+        "caption('missing', 'out.jsonl', model='m')",
+        f"check('missing', images={images!r})",
+        "calibrate('smolvlm-256m', 'missing.jsonl', false_yes=0.1, out='a')",
+        "transfer('missing', model='m', out='a')",
+        "export('smolvlm-256m', 'out', threshold='bold')",
+        "export('missing', 'out')",
+    ]
+    lines = [
+        f"with pytest.raises(ict.IctError): ict.{call}\nassert 'torch' not in sys.modules, {call!r}" for call in calls
+    ]
+    subprocess.run([sys.executable, "-c", "\n".join(["import ict, pytest, sys", *lines])], cwd=tmp_path, check=True)

@@ -33,6 +33,8 @@ def given_steering(settings: GivenSteering) -> Steering:
 
 def for_steering(settings: ModelSettings, steering: Steering | None) -> ModelSettings:
     """The steering's model and tiling are the defaults. A loaded model keeps its own."""
+    if steering is None and not settings.model:
+        raise IctError("Name a model with --model, or a steering file with --steering.")
     if steering is None or not isinstance(settings.model, str | None):
         return settings
     target = steering.card.target

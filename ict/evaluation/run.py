@@ -11,7 +11,7 @@ from ict.data.chats import Chat
 from ict.data.photos import look_alikes
 from ict.data.prompts import with_instruction
 from ict.decoding.plan import Length, for_steering
-from ict.errors import IctError, refuse
+from ict.errors import refuse
 from ict.evaluation.comparison import Evaluation, conclude, result_names
 from ict.evaluation.rows import Table
 from ict.evaluation.served import Served
@@ -68,8 +68,6 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
 def _local(settings: EvalSettings, table: Table, steerings: Sequence[Steering], chats: Sequence[Chat]) -> "Local":
     """Only here is torch imported, after the options and the files have been checked."""
     chosen = for_steering(settings.only(ModelSettings), steerings[0] if steerings else None)
-    if not chosen.model:
-        raise IctError("Name a model with --model, or a steering file with --steering.")
     from ict.evaluation.local import Local
 
     return Local(chosen, table.rows, chats)
