@@ -1,7 +1,6 @@
 """`calibrate`: any steering, set to a chosen rate of false yeses on the user's own questions."""
 
 import os
-from itertools import compress
 
 import numpy as np
 
@@ -20,9 +19,8 @@ from ict.scoring.yes_no import Answers
 from ict.settings import ModelSettings
 from ict.steering.artifact import EDITS, Steering
 from ict.steering.hooks import as_arrays, as_shift, check_model
-from ict.training.threshold import Threshold, cut_for, leads_of
-
-PRECISION = 0.01  # of the threshold, as a share of the margins' standard deviation
+from ict.training.last_layer import LastLayer
+from ict.training.threshold import Threshold, leads_under
 
 
 def calibrate(settings: CalibrateSettings) -> Steering:
@@ -45,15 +43,17 @@ def calibrate(settings: CalibrateSettings) -> Steering:
     checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), steering))
     engine, shift = checkpoint.engine, as_shift(steering)
     check_model(steering, engine.model)
-    before, asked = leads_of(engine, chats, shift), list(compress(chats, ~labels))
+    questions, allowed = LastLayer(engine, chats, shift), int(settings.false_yes * false + 1e-9)
 
     def excess(moved: Shift) -> float:
-        return cut_for(leads_of(engine, asked, moved), np.ones(false), settings.false_yes * false + 1e-9)
+        """Midway between the last lead that may be a yes and the first that may not, so that rounding flips neither."""
+        falling = np.sort(leads_under(questions, moved)[~labels])[::-1]
+        return float(falling[allowed - 1 : allowed + 1].mean() if allowed else falling[0] + 0.05 * falling.std())
 
-    moved = Threshold(engine, shift, chats).solve(excess, PRECISION * float(before.std()))
+    moved = Threshold(questions).solve(excess)
     if moved is None:
-        raise IctError("No change of the last layer reaches that rate on these questions. Allow more false yeses.")
-    margins = {"as given": before, "calibrated": leads_of(engine, chats, moved)}
+        raise IctError("No change of the last layer reaches that rate on these questions. Choose another rate.")
+    margins = {"as given": leads_under(questions, shift), "calibrated": leads_under(questions, moved)}
 
     probes = {name: array for name, array in steering.arrays.items() if not name.startswith(EDITS)}
     result = Steering(card, probes | as_arrays(moved, engine.geometry)).without_scores()

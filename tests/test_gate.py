@@ -25,6 +25,7 @@ from ict.scoring.results import Response
 from ict.steering.hooks import as_shift
 from ict.training import refine
 from ict.training.gate import gate
+from ict.training.last_layer import LastLayer
 from ict.training.threshold import Threshold
 
 
@@ -34,7 +35,7 @@ def yes_sayer(answering_model, many_photos):
     checkpoint = checkpoint_of(answering_model)
     tiny = ict.Steering.from_arrays(checkpoint.model, np.full(checkpoint.engine.geometry, 1e-6))
     chats = [chat_about(many_photos / "images/photo0.png", "Is there a dog?")]
-    shift = Threshold(checkpoint.engine, as_shift(tiny), chats).raised(-200)
+    shift = Threshold(LastLayer(checkpoint.engine, chats, as_shift(tiny))).raised(-200)
     return ict.Steering.from_arrays(checkpoint.model, shift.add.view(checkpoint.engine.geometry))
 
 

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from naive import chat_about, checkpoint_of, queries_for, random_steering
+from naive import chat_about, checkpoint_of, queries_for, random_steering, stock_of
 from stock import CLOSE, by_formula, inputs_for, load, logits_of
 from torch.testing import assert_close
 from typer.testing import CliRunner
@@ -18,9 +19,11 @@ from ict.calibration.split import split_photos
 from ict.cli.main import app
 from ict.data.polling import question_about
 from ict.settings import YES_NO_SUFFIX, FitSettings
+from ict.steering.hooks import as_shift
 from ict.training import refine
 from ict.training.config import TrainingConfig
-from ict.training.threshold import cautious_cut, cut_for
+from ict.training.last_layer import LastLayer
+from ict.training.threshold import cautious_cut, cut_for, leads_under
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +64,7 @@ def test_the_default_says_no_more_false_yeses_than_the_unsteered_model(options, 
 
 def test_the_balanced_threshold_says_yes_to_half_and_differs_in_the_last_layer_alone(refined):
     balanced = refined.at("balanced")
-    assert refined.card.held_out["refined, balanced"]["yes_ratio"] == pytest.approx(0.5, abs=0.1)
+    assert refined.card.held_out["refined, balanced"]["yes_ratio"] == pytest.approx(0.5, abs=0.03)
     assert (balanced.shifts() != refined.shifts()).any((1, 2)).tolist() == [False, False, True]
     assert balanced.at("cautious").effect_digest == refined.at("cautious").effect_digest == refined.effect_digest
     assert (0.5 * refined).at("balanced").effect_digest == (0.5 * balanced).effect_digest
@@ -108,7 +111,7 @@ def test_calibrate_sets_any_steering_to_the_rate_as_answered(answering_model, ma
     result, rows = ict.Steering.load(tmp_path / "a.safetensors"), map(json.loads, questions.read_text().splitlines())
     false = [(given["images"] / row["image"], row["text"]) for row in rows if row["label"] == "no"]
     said = yeses(ict.load(answering_model, dtype="float32"), false, steering=result) / len(false)
-    assert 0.9 * rate - 1 / len(false) <= said <= rate and said == result.card.held_out["calibrated"]["false_yes"]
+    assert said == rate == result.card.held_out["calibrated"]["false_yes"]
     assert result.shifts().any() == (kind != "gains") and result.card.positions == positions
 
 
@@ -134,3 +137,26 @@ def test_tiles_can_be_switched_for_a_block(models, photos, family):
         with engine.tiling(False):
             assert torch.equal(hidden(engine), without)
     assert torch.equal(hidden(engine), without)
+
+
+@pytest.mark.parametrize("family", tiny.BUILDERS)
+def test_finishing_the_last_layer_under_another_edit_equals_a_whole_stock_pass(models, photos, family):
+    stock, engine, paths = (
+        stock_of(models(family)),
+        checkpoint_of(models(family)).engine,
+        sorted(photos.glob("images/*")),
+    )
+    recorded, residual = (
+        random_steering(models(family), gain=True),
+        np.full((3, engine.decoder.config.hidden_size), 0.1),
+    )
+    recorded += ict.Steering.from_arrays(stock.model, residual, site="residual")
+    changed = recorded + ict.Steering.from_arrays(stock.model, np.ones(engine.geometry) * [[[0]], [[0]], [[1]]])
+    asked = [(path, text) for text in ("Is there a dog?", "Is there a cat?") for path in paths[:2]]
+    leads = leads_under(LastLayer(engine, [chat_about(*one) for one in asked], as_shift(recorded)), as_shift(changed))
+    for lead, one in zip(leads, asked, strict=True):
+        with changed.apply(stock.model), torch.no_grad():
+            logits = stock.model(**stock.inputs(*one)).logits[0, -1]
+        assert lead == pytest.approx(
+            (logits[engine.format.yes].max() - logits[engine.format.no].max()).item(), abs=1e-3
+        )

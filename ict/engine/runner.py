@@ -126,14 +126,19 @@ class Engine:
         odds = logits[..., self.format.yes].logsumexp(-1) - logits[..., self.format.no].logsumexp(-1)
         return odds.nan_to_num(0, CERTAIN, -CERTAIN)
 
-    def margin_of(self, hidden: Tensor) -> Tensor:
-        """The margin from hidden states, computing the logits of yes and no alone where the head allows."""
-        head, yes = self.model.get_output_embeddings(), len(self.format.yes)
+    def yes_no_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the spellings of yes, and of no. Only those are computed where the head allows."""
+        head, tokens = self.model.get_output_embeddings(), self.format.yes + self.format.no
         if not cpu.is_plain(head) or head.bias is not None or has_hooks([head]):
-            return self.margin(self.logits(hidden))
-        weights = head.weight.detach()[self.format.yes + self.format.no].to(hidden.device)
-        logits = hidden.float() @ weights.float().T
-        return logits[..., :yes].logsumexp(-1) - logits[..., yes:].logsumexp(-1)
+            logits = self.logits(hidden)[..., tokens]
+        else:
+            logits = hidden.float() @ head.weight.detach()[tokens].to(hidden.device).float().T
+        return logits[..., : len(self.format.yes)], logits[..., len(self.format.yes) :]
+
+    def margin_of(self, hidden: Tensor) -> Tensor:
+        """The margin from hidden states."""
+        yes, no = self.yes_no_logits(hidden)
+        return yes.logsumexp(-1) - no.logsumexp(-1)
 
     def input_ids(self, query: Query) -> list[int]:
         """The prompt's tokens, as the stock processor gives them."""

@@ -1,7 +1,7 @@
 """A refined steering's two thresholds, set on the held-out photos."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from ict.engine.runner import Engine
 from ict.models.heads import Shift
 from ict.scoring.yes_no import Array
 from ict.settings import Threshold as Name
+from ict.training.last_layer import LastLayer
 from ict.training.presence import Presence
-from ict.training.threshold import Threshold, cautious_cut, leads_of
+from ict.training.threshold import Threshold, cautious_cut, leads_under
 
 ABSENT = 24  # objects that each photo is asked about
-PRECISION = 0.08  # of a threshold, as a share of the margins' standard deviation
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class FalseQuestions:
     chats: list[Chat]
     tiles: bool
 
-    @property
+    @cached_property
     def photos(self) -> Array:
         return np.unique([chat.views[0].photo.digest for chat in self.chats], return_inverse=True)[1]
 
-    def leads(self, engine: Engine, shift: Shift | None) -> Array:
+    def asked(self, engine: Engine, shift: Shift | None) -> LastLayer:
         with engine.tiling(self.tiles):
-            return leads_of(engine, self.chats, shift)
+            return LastLayer(engine, self.chats, shift)
 
 
 class OperatingPoints:
@@ -59,7 +59,7 @@ class OperatingPoints:
         if self.engine.family.no_tiles:
             ways.append((usual, False) if self.tiles else (usual[: settings.tiled_photos], True))
         sets = [FalseQuestions([chat for own in chats for chat in own], tiles) for chats, tiles in ways]
-        return [(one, one.leads(self.engine, None)) for one in sets if one.chats]
+        return [(one, leads_under(one.asked(self.engine, None), None)) for one in sets if one.chats]
 
     def __call__(self, shift: Shift) -> dict[Name, Shift]:
         """Empty unless some held-out questions are true and some false. The cautious one is never the bolder."""
@@ -67,16 +67,15 @@ class OperatingPoints:
         if labels.all() or not labels.any():
             return {}
         chats = [question.chat for asked in self.validation.asked.values() for question in asked]
-        leads = cache(partial(leads_of, engine, chats))
+        questions = LastLayer(engine, chats, shift)
+        false = [(plain, one.asked(engine, shift), one.photos) for one, plain in self._false_questions]
 
         def over_balanced(moved: Shift) -> float:
-            return float(np.quantile(leads(moved), 1 - labels.mean()))
+            return float(np.quantile(leads_under(questions, moved), 1 - labels.mean()))
 
         def over_cautious(moved: Shift) -> float:
-            cuts = [cautious_cut(plain, one.leads(engine, moved), one.photos) for one, plain in self._false_questions]
+            cuts = [cautious_cut(plain, leads_under(asked, moved), photos) for plain, asked, photos in false]
             return max([over_balanced(moved), *cuts])
 
-        threshold = Threshold(engine, shift, chats)
-        tolerance = PRECISION * float(leads(threshold.shift).std())
-        balanced, cautious = (threshold.solve(excess, tolerance) for excess in (over_balanced, over_cautious))
+        balanced, cautious = map(Threshold(questions).solve, (over_balanced, over_cautious))
         return {"cautious": cautious, "balanced": balanced} if cautious and balanced else {}
