@@ -129,6 +129,14 @@ def test_refinement_stops_when_it_worsens_and_is_kept_only_if_it_wins(
     assert (card.method, len(card.refinement), card.check.verdict) == (method, 4, "unchecked")
 
 
+@pytest.mark.parametrize(("accuracy", "wins"), [(0.9, True), (0.83, True), (0.75, False)])
+def test_a_better_auroc_wins_unless_accuracy_clearly_falls(accuracy, wins):
+    plain = {"accuracy": 0.84, "auroc": 0.9, "auroc_within_objects": None}
+    assert (
+        refine._wins({"greedy": plain, "ict": plain, "refined": plain | {"accuracy": accuracy, "auroc": 0.93}}) == wins
+    )
+
+
 @pytest.mark.parametrize(("family", "edits"), [("llava_next", None), ("qwen3_vl", None), ("llava", "gains")])
 def test_gains_alone_are_learned_where_shifts_could_not_be_served(
     fit_options, models, tmp_path, monkeypatch, family, edits

@@ -27,6 +27,7 @@ from ict.training.presence import from_labels
 from ict.training.trainer import Trainer
 
 PATIENCE = 2  # epochs in a row that are not kept, after which training stops
+ACCURACY_NOISE = 0.03  # by which a refined steering may trail the unsteered model on the held-out photos
 
 
 def train(trainer: Trainer, validation: Validation) -> Shift | None:
@@ -113,5 +114,5 @@ class Refinement:
 
 def _wins(held_out: dict[str, Figures]) -> bool:
     greedy, refined = held_out["greedy"], held_out.get("refined, balanced", held_out["refined"])
-    as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0)
+    as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0) - ACCURACY_NOISE
     return as_accurate and merit(refined) > max(merit(greedy), merit(held_out["ict"]))
