@@ -23,7 +23,7 @@ from ict.steering.hooks import as_shift
 from ict.training import refine
 from ict.training.config import TrainingConfig
 from ict.training.last_layer import LastLayer
-from ict.training.threshold import cautious_cut, cut_for, leads_under
+from ict.training.threshold import cautious_cut, leads_under
 
 
 @pytest.fixture(scope="module")
@@ -89,16 +89,10 @@ def test_a_steering_with_one_threshold_applies_as_it_is(fitted):
         steering.at("bold")
 
 
-@given(st.lists(st.tuples(st.integers(-5, 5), st.integers(0, 3)), min_size=1), st.integers(0, 9))
-def test_a_cut_is_the_lowest_that_lets_no_more_through_than_is_allowed(rows, allowed):
-    margins, weights = np.array(rows, float).T
-    assert cut_for(margins, weights, allowed) == min(cut for cut in margins if weights @ (margins > cut) <= allowed)
-
-
-@given(st.integers(0, 2**16), st.floats(-3, 3))
-def test_the_cautious_cut_undoes_a_plain_yes_bias(seed, bias):
-    unsteered = np.random.default_rng(seed).normal(-1, 1, 400)
-    assert cautious_cut(unsteered, unsteered + bias, np.arange(400) // 20) == pytest.approx(bias, abs=0.1)
+@given(st.integers(0, 2**16), st.sampled_from([(40, 0), (150, 1), (900, 2)]))
+def test_the_cautious_cut_lets_through_the_unsteered_models_false_yeses_and_at_most_two_more(seed, sizes):
+    unsteered, steered = np.random.default_rng(seed).normal([[-1], [2]], [[1], [3]], (2, sizes[0]))
+    assert (steered > cautious_cut(unsteered, steered)).sum() == (unsteered > 0).sum() + sizes[1]
 
 
 @pytest.mark.parametrize("rate", [0, 0.05, 0.5])

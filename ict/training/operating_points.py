@@ -28,10 +28,6 @@ class FalseQuestions:
     chats: list[Chat]
     tiles: bool
 
-    @cached_property
-    def photos(self) -> Array:
-        return np.unique([chat.views[0].photo.digest for chat in self.chats], return_inverse=True)[1]
-
     def asked(self, engine: Engine, shift: Shift | None) -> LastLayer:
         with engine.tiling(self.tiles):
             return LastLayer(engine, self.chats, shift)
@@ -68,13 +64,13 @@ class OperatingPoints:
             return {}
         chats = [question.chat for asked in self.validation.asked.values() for question in asked]
         questions = LastLayer(engine, chats, shift)
-        false = [(plain, one.asked(engine, shift), one.photos) for one, plain in self._false_questions]
+        false = [(plain, one.asked(engine, shift)) for one, plain in self._false_questions]
 
         def over_balanced(moved: Shift) -> float:
             return float(np.quantile(leads_under(questions, moved), 1 - labels.mean()))
 
         def over_cautious(moved: Shift) -> float:
-            cuts = [cautious_cut(plain, leads_under(asked, moved), photos) for plain, asked, photos in false]
+            cuts = [cautious_cut(plain, leads_under(asked, moved)) for plain, asked in false]
             return max([over_balanced(moved), *cuts])
 
         balanced, cautious = map(Threshold(questions).solve, (over_balanced, over_cautious))

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from ict.models.heads import Shift
-from ict.scoring.intervals import resampled_weights
 from ict.scoring.yes_no import Array
 from ict.training.last_layer import LastLayer
 
 SAMPLE = 256  # questions that give the direction, which hardly depends on them
 DOUBLINGS, HALVINGS = 12, 14  # of the search for a threshold
-CONFIDENCE = 0.8  # the share of resamples of the photos in which the cautious threshold must hold
+MISLABELLED = 2  # questions by which the cautious threshold may exceed the unsteered model's false yeses
 
 
 @torch.no_grad()
@@ -66,14 +65,11 @@ class Threshold:
         return self.raised(under)
 
 
-def cut_for(margins: Array, weights: Array, allowed: float) -> float:
-    """The lowest of the margins that no more than the `allowed` weight of them exceeds."""
-    order = np.argsort(-margins)
-    exceeding = int(np.searchsorted(weights[order].cumsum(), allowed, side="right"))
-    return float(margins[order][min(exceeding, len(margins) - 1)])
+def cautious_cut(unsteered: Array, steered: Array) -> float:
+    """From the leads of yes on absent objects: the steered lead that no more of them exceed than exceeded 0.
 
-
-def cautious_cut(unsteered: Array, steered: Array, photos: Array) -> float:
-    """From the leads of yes on absent objects: the steered lead that no more of them exceed than exceeded 0."""
-    cuts = [cut_for(steered, weights, weights @ (unsteered > 0)) for weights in resampled_weights(photos, 200)]
-    return float(np.quantile(cuts, CONFIDENCE))
+    A few more may, up to one in a hundred. Labels miss some objects that are there, and a model that sees better is
+    surest of just those, so in a small sample they alone would set the cut.
+    """
+    allowed = int((unsteered > 0).sum()) + min(MISLABELLED, len(steered) // 100)
+    return float(np.sort(steered)[::-1][min(allowed, len(steered) - 1)])
