@@ -59,7 +59,6 @@ def test_random_controls_of_a_refined_steering_cover_its_gains_too():
 
 KEYS_IN_RUN_FOLDERS = {
     "sample": "dc55c1e1ce4ce97f9836",
-    "smolvlm-256m": "5a26120f6df6f419f706",
     "smolvlm-500m": "6ae88079d4a180314d06",
 }
 
