@@ -54,4 +54,5 @@ def test_llama_cpp_serves_the_steering(tmp_path, monkeypatch):
         np.array([response.margin for response in responses])
         for responses in (served.responses[served.main], local.responses[local.main], local.responses["greedy"])
     )
-    assert np.corrcoef(ours, steered)[0, 1] > max(0.98, np.corrcoef(ours, unsteered)[0, 1])
+    assert np.corrcoef(ours, steered)[0, 1] > 0.98
+    assert np.abs(ours - steered).mean() < np.abs(ours - unsteered).mean()
