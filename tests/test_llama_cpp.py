@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from contextlib import chdir
 from importlib.resources import files
 from pathlib import Path
 from shutil import copy, which
@@ -42,17 +43,22 @@ def test_llama_cpp_serves_the_steering(tmp_path, monkeypatch):
     _, (export, *conversions, server), checks = (
         text.replace("8080", str(port)).splitlines() for _, text in blocks("deploy.md")
     )
-    run_command(export)
-    for program, *arguments in map(shlex.split, conversions):
-        subprocess.run([sys.executable, which(program), *arguments], check=True)
-    with listening(shlex.split(server), port):
-        for line in checks:
-            run_command(line)
 
-    served, local = (Results.load(Path("runs", name)) for name in ("served", "local"))
-    ours, steered, unsteered = (
-        np.array([response.margin for response in responses])
-        for responses in (served.responses[served.main], local.responses[local.main], local.responses["greedy"])
-    )
-    assert np.corrcoef(ours, steered)[0, 1] > 0.98
-    assert np.abs(ours - steered).mean() < np.abs(ours - unsteered).mean()
+    def margins(folder, strength):
+        """The served and the hooked model's, each in a folder of its own."""
+        Path(folder).mkdir()
+        for name in ("photos", "questions.jsonl"):
+            Path(folder, name).symlink_to(tmp_path / name)
+        with chdir(folder):
+            run_command(f"{export} --strength {strength}")
+            for program, *arguments in map(shlex.split, conversions):
+                subprocess.run([sys.executable, which(program), *arguments], check=True)
+            with listening(shlex.split(server), port):
+                for line in checks:
+                    run_command(line + f" --strength {strength}" * ("--steering" in line))
+            runs = [Results.load(Path("runs", name)) for name in ("served", "local")]
+        return np.array([[response.margin for response in run.responses[run.main]] for run in runs])
+
+    # The engines differ by as much as the steering moves a margin, so each is compared with itself unsteered.
+    served, local = margins("with", 1) - margins("without", 0)
+    assert np.corrcoef(served, local)[0, 1] > 0.8 and served.std() > local.std() / 2
