@@ -36,10 +36,10 @@ class Comparison:
     verdict: str = ""
 
 
-def resampled_weights(groups: Array, resamples: int = RESAMPLES) -> Iterator[Array]:
+def resampled_weights(groups: Array) -> Iterator[Array]:
     """A weight for each question, as whole groups are drawn with replacement. Every call gives the same draws."""
     count, rng = int(groups.max()) + 1, np.random.default_rng(0)
-    for _ in range(resamples):
+    for _ in range(RESAMPLES):
         yield np.bincount(rng.integers(count, size=count), minlength=count).astype(float)[groups]
 
 

@@ -11,6 +11,7 @@ from ict.calibration.detect import with_more_names
 from ict.calibration.split import Calibration
 from ict.calibration.validation import Validation, merit
 from ict.checking.checker import Checker
+from ict.checking.scores import ALLOWED
 from ict.engine.checkpoint import Checkpoint
 from ict.models.heads import Shift
 from ict.runs import workers
@@ -27,7 +28,6 @@ from ict.training.presence import from_labels
 from ict.training.trainer import Trainer
 
 PATIENCE = 2  # epochs in a row that are not kept, after which training stops
-ACCURACY_NOISE = 0.03  # by which a refined steering may trail the unsteered model on the held-out photos
 
 
 def train(trainer: Trainer, validation: Validation) -> Shift | None:
@@ -114,5 +114,5 @@ class Refinement:
 
 def _wins(held_out: dict[str, Figures]) -> bool:
     greedy, refined = held_out["greedy"], held_out.get("refined, balanced", held_out["refined"])
-    as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0) - ACCURACY_NOISE
+    as_accurate = (refined.get("accuracy") or 0) >= (greedy.get("accuracy") or 0) + ALLOWED["accuracy"]
     return as_accurate and merit(refined) > max(merit(greedy), merit(held_out["ict"]))
