@@ -1,5 +1,6 @@
 """Refinement: its examples, its losses and its gradient."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -26,10 +27,12 @@ from ict.engine.tree import Query
 from ict.models.distort import render, stencil
 from ict.scoring.yes_no import Answers
 from ict.settings import FitSettings
-from ict.training import refine
+from ict.training import caution, refine
 from ict.training.captions import Captions, Mentions
+from ict.training.caution import caution_of
 from ict.training.config import TrainingConfig
 from ict.training.crops import Crops
+from ict.training.examples import YesNo
 from ict.training.hold import POLAR, Hold
 from ict.training.presence import Presence, from_labels
 from ict.training.references import ReferenceOutput
@@ -263,3 +266,33 @@ def test_an_object_that_may_or_may_not_be_there_is_named_less():
         sum(one.loss(SimpleNamespace(logits=lambda hidden: hidden), logits).value for one in objectives).backward()
         adam.step()
     assert (logits[0, ids[0]] - logits[0, ids[1]]).item() == pytest.approx((ABSENT_TILT + PRESENT_TILT) / 2, abs=0.05)
+
+
+@given(st.integers(0, 2**16), st.floats(-1, 1.2))
+def test_caution_is_the_log_odds_of_presence_at_a_margin_of_zero(seed, lean):
+    """With margins from N(±1 - lean, 1), Bayes' rule gives log-odds of 2 × lean there."""
+    labels = np.arange(12_000) % 3 == 0
+    margins = np.random.default_rng(seed).normal(2 * labels - 1 - lean)
+    assert caution_of(margins, labels) == pytest.approx(max(0, 2 * lean), abs=0.2)
+    assert caution_of(margins[labels], labels[labels]) == 0
+
+
+@pytest.mark.parametrize(("probability", "says"), [(0.8, -1), (0.95, 1)])
+def test_a_cautious_loss_teaches_yes_only_above_its_odds(probability, says):
+    margin = torch.zeros(1, requires_grad=True)
+    YesNo(probability, 1, math.log(9)).loss(SimpleNamespace(margin_of=lambda hidden: hidden), margin).value.backward()
+    assert -margin.grad.sign() == says
+
+
+def test_each_suffix_is_taught_at_the_stock_models_own_threshold(trainer, model, monkeypatch):
+    stock, engine, (scene, *_) = stock_of(model), trainer.data.engine, trainer.data.scenes
+    monkeypatch.setattr(caution, "caution_of", lambda margins, labels: margins[0])  # the first photo's first question
+    monkeypatch.setattr(caution, "question_about", lambda name: "Is it?")
+    presence, rng = Presence(wordings=("{}?",), blank_share=0), random.Random(0)
+    draw, sample = presence.prepare(trainer.data), trainer.samples(0)[0]
+    taught = {one.chat.questions[0].partition("?")[2]: one.objective for _ in range(60) for one in draw(sample, rng)}
+    assert {*taught} == {trainer.data.wording.suffix, *presence.other_suffixes}
+    for suffix, objective in taught.items():
+        logits = stock.logits(stock.inputs(scene.photo.path, "Is it?" + suffix), ())
+        assert objective.caution == pytest.approx(engine.margin(logits).flatten()[-1].item(), abs=1e-3)
+    assert not any(one.objective.caution for one in Presence(cautious=False).prepare(trainer.data)(sample, rng))

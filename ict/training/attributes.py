@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from ict.calibration.attributes import COLOURS, Claims, colours_in, count_claims
 from ict.data.objects import plural, with_article
-from ict.training.examples import Draw, Example, Sample, TrainingData, cautious
+from ict.training.examples import Draw, Example, Sample, TrainingData, YesNo
 
 
 @dataclass(frozen=True)
 class Attributes:
-    weight: float = 1 / 4  # of one question
+    weight: float = 1 / 3  # of one question
+    caution: float = 0.4  # a yes takes odds of 3 to 2. These claims are hard, so much more would always give no
     counts: tuple[str, ...] = (
         "Are there exactly {number} {things} in the image?",
         "Does the photo show {number} {things}?",
@@ -40,7 +41,7 @@ class Attributes:
         def draw(sample: Sample, rng: random.Random) -> list[Example]:
             wording = data.wording
             return [
-                Example(wording.chat(sample.view, text + wording.suffix), cautious(true, self.weight))
+                Example(wording.chat(sample.view, text + wording.suffix), YesNo(true, self.weight, self.caution))
                 for text, true in (claims(sample, rng) if sample.is_whole else {}).items()
             ]
 

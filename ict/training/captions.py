@@ -51,6 +51,8 @@ class Captions:
     repeat_tilt: float = -2.0
     token_weight: float = 0.01
     mention_weight: float = 1.0  # more, for a position where an object's name is certain to come
+    opening: int = 8  # tokens that set a caption's style. If they drift, the model writes a short one
+    opening_weight: float = 0.25  # more, for each of them
 
     def prepare(self, data: TrainingData) -> Draw:
         mentions = Mentions(data.engine.format.tokenizer, lexicon_of(data.scenes))
@@ -90,4 +92,5 @@ class Captions:
         unsteered = torch.tensor(reference.log_p)
         target = (with_rest(unsteered) + pad(objects + repeats, (0, 1))).log_softmax(-1)
         weights = self.token_weight + self.mention_weight * (unsteered.exp() * (objects != 0)).sum(-1)
+        weights[: self.opening] += self.opening_weight
         return ReverseKl(tuple(reference.tokens), torch.tensor(reference.candidates), target, weights)

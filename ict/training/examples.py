@@ -85,16 +85,9 @@ class YesNo:
 
     probability: float  # of yes
     weight: float
+    caution: float = 0.0  # the log-odds of yes that a margin of zero should stand for
     answer: tuple[int, ...] = ()
 
     def loss(self, engine: Engine, hidden: Tensor) -> Loss:
-        half = engine.margin_of(hidden)[0] / 2
-        return Loss(self.weight * binary_cross_entropy_with_logits(half, half.new_tensor(self.probability)))
-
-
-def cautious(probability: float, weight: float) -> YesNo:
-    """A sure no weighs twice, so that the margins are learned near the cautious threshold.
-
-    Moving them there afterwards would move the yes/no questions of every other kind too.
-    """
-    return YesNo(probability, 2 * weight if probability == 0 else weight)
+        odds = engine.margin_of(hidden)[0] / 2 + self.caution
+        return Loss(self.weight * binary_cross_entropy_with_logits(odds, odds.new_tensor(self.probability)))

@@ -8,6 +8,7 @@ import numpy as np
 from ict.calibration.split import Calibration
 from ict.calibration.validation import Validation
 from ict.data.chats import Chat
+from ict.data.objects import with_article
 from ict.data.polling import rng_of
 from ict.data.views import View
 from ict.engine.runner import Engine
@@ -49,8 +50,9 @@ class OperatingPoints:
             absent = calibration.poll.absent(scene, ABSENT, rng)
             rows = [wording.asking(view, row) for row in scene.answered if row.answer is False]
             usual.append([wording.presence(view, name) for name in absent] + rows)
-            about = Presence(odds=(1, 1, 1, 1)).question(wording, rng)
-            reworded.append([wording.chat(view, about(name)) for name in absent[: ABSENT // 2]])
+            template, suffix = Presence(usual_share=0).phrasing(wording, rng)
+            questions = [template.format(with_article(name)) + suffix for name in absent[: ABSENT // 2]]
+            reworded.append([wording.chat(view, question) for question in questions])
         ways = [(usual, self.tiles), (reworded, self.tiles)]
         if self.engine.family.no_tiles:
             ways.append((usual, False) if self.tiles else (usual[: settings.tiled_photos], True))

@@ -1,7 +1,7 @@
 """Examples that ask whether an object is there."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ict.calibration.split import Wording
@@ -10,42 +10,54 @@ from ict.data.objects import with_article
 from ict.data.polling import Poll
 from ict.data.scenes import Scene
 from ict.data.views import View
-from ict.training.examples import Draw, Example, Sample, Teacher, TrainingData, cautious
+from ict.training.caution import cautions
+from ict.training.examples import Draw, Example, Sample, Teacher, TrainingData, YesNo
 
 MOST_PRESENT = 5
 
 
 @dataclass(frozen=True)
 class Presence:
-    weight: float = 1 / 8  # of one question
+    weight: float = 1 / 6  # of one question
     wordings: tuple[str, ...] = (
         "Is there {} in the image?",
         "Is there {} in this picture?",
         "Does the photo show {}?",
         "Can you see {}?",
     )
-    other_suffixes: tuple[str, ...] = ("\nAnswer the question using a single word or phrase.", " Yes or no?", "")
-    odds: tuple[int, ...] = (3, 1, 1, 1)  # the usual wording and the fit's own suffix each come half the time
+    other_suffixes: tuple[str, ...] = (
+        "\nAnswer the question using a single word or phrase.",
+        " Yes or no?",
+        " Respond with just yes or no.",
+        " Say no unless you are sure.",
+        "",
+    )
+    usual_share: float = 0.4  # of the views get the first wording for certain, and as many the fit's own suffix
+    cautious: bool = True  # whether to keep the unsteered model's threshold, and not the teacher's
     blank_share: float = 0.1  # of the views are followed by a blank picture, in which their objects are absent
     blanks: tuple[str, ...] = ("snow", "dimgray", "navy", "orange")
 
-    def question(self, wording: Wording, rng: random.Random) -> Callable[[str], str]:
-        """One way of asking about any name."""
-        (template,) = rng.choices(self.wordings, self.odds)
-        (suffix,) = rng.choices((wording.suffix, *self.other_suffixes), self.odds)
-        return lambda name: template.format(with_article(name)) + suffix
+    def phrasing(self, wording: Wording, rng: random.Random) -> tuple[str, str]:
+        """A template that takes any name, and a suffix."""
+        template = self.wordings[0] if rng.random() < self.usual_share else rng.choice(self.wordings)
+        return template, wording.suffix if rng.random() < self.usual_share else rng.choice(self.other_suffixes)
 
     def prepare(self, data: TrainingData) -> Draw:
         blanks = [View(drawings.blank(colour)) for colour in self.blanks]
+        caution = cautions(data, [data.wording.suffix, *self.other_suffixes]) if self.cautious else {}
 
         def draw(sample: Sample, rng: random.Random) -> list[Example]:
-            about, taught = self.question(data.wording, rng), data.teacher(sample.scene, rng)
+            (template, suffix), taught = self.phrasing(data.wording, rng), data.teacher(sample.scene, rng)
             asked = [(sample.view, name, yes) for name, yes in taught.items()]
             if rng.random() < self.blank_share:
                 blank = rng.choice(blanks)
                 asked += [(blank, name, 0.0) for name in list(taught)[:2]]
             return [
-                Example(data.wording.chat(view, about(name)), cautious(yes, self.weight)) for view, name, yes in asked
+                Example(
+                    data.wording.chat(view, template.format(with_article(name)) + suffix),
+                    YesNo(yes, self.weight, caution.get(suffix, 0)),
+                )
+                for view, name, yes in asked
             ]
 
         return draw

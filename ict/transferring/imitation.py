@@ -11,7 +11,7 @@ from ict.data.scenes import Scene
 from ict.models.heads import Shift
 from ict.training.config import TrainingConfig
 from ict.training.examples import Teacher, TrainingData, yes_probability
-from ict.training.presence import from_labels
+from ict.training.presence import Presence, from_labels
 from ict.training.trainer import Trainer
 from ict.transferring.margins import Margins
 
@@ -41,7 +41,8 @@ def from_margins(photos: Sequence[Photo], agreed: Margins) -> Teacher:
 
 
 def imitate(config: TrainingConfig, data: TrainingData, spread: Tensor) -> Shift:
-    trainer = Trainer(config, data, spread)
+    sources = [replace(one, cautious=False) if isinstance(one, Presence) else one for one in config.sources]
+    trainer = Trainer(replace(config, sources=tuple(sources)), data, spread)
     while len(trainer.progress.epochs) < config.epochs:
         trainer.run_epoch()
         trainer.end_epoch({"drift": trainer.progress.drift}, keep=True)
