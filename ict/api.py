@@ -165,7 +165,8 @@ def ask(image: ImageSource, question: str, stream: Callable[[str], None] | None 
     chat = Chat.about(View(photo_from(image)), question + (parsed.suffix or ""))
     decoding = Decoding(parsed, parsed.seed)
     chosen = for_steering(parsed.only(settings.ModelSettings), decoding.source)
-    from ict.vlm import Checkpoint, answer
+    from ict.engine.checkpoint import Checkpoint
+    from ict.vlm import answer
 
     return answer(Checkpoint.of(chosen), [chat], decoding, parsed, stream)[0]
 
@@ -256,7 +257,7 @@ def download(*, options: Options) -> Path:
     return download(settings.DownloadSettings.parse(options))
 
 
-@with_options(settings.QuestionSettings)
+@with_options(settings.BuildQuestionsSettings)
 def questions(*, options: Options) -> list[Path]:
     """Build POPE's three splits from your own annotated photos.
 
@@ -265,4 +266,4 @@ def questions(*, options: Options) -> list[Path]:
     """
     from ict.data.polling import write_questions
 
-    return write_questions(settings.QuestionSettings.parse(options))
+    return write_questions(settings.BuildQuestionsSettings.parse(options))

@@ -20,7 +20,7 @@ from ict.settings import ModelSettings
 from ict.steering.artifact import EDITS, Steering
 from ict.steering.hooks import as_arrays, as_shift, check_model
 from ict.training.last_layer import LastLayer
-from ict.training.threshold import Threshold, leads_under
+from ict.training.threshold import ThresholdSearch, leads_under
 
 
 def calibrate(settings: CalibrateSettings) -> Steering:
@@ -50,7 +50,7 @@ def calibrate(settings: CalibrateSettings) -> Steering:
         falling = np.sort(leads_under(questions, moved)[~labels])[::-1]
         return float(falling[allowed - 1 : allowed + 1].mean() if allowed else falling[0] + 0.05 * falling.std())
 
-    moved = Threshold(questions).solve(excess)
+    moved = ThresholdSearch(questions).solve(excess)
     if moved is None:
         raise IctError("No change of the last layer reaches that rate on these questions. Choose another rate.")
     margins = {"as given": leads_under(questions, shift), "calibrated": leads_under(questions, moved)}
@@ -61,6 +61,9 @@ def calibrate(settings: CalibrateSettings) -> Steering:
         method="calibrated",
         threshold=None,
         yes_bias=None,
+        suffix=card.suffix if settings.suffix is None else settings.suffix,
+        system=system,
+        fingerprints=list(dict.fromkeys([*card.fingerprints, *(entry.photo.fingerprint for entry in entries)])),
         target=card.target.model_copy(update={"tiles": checkpoint.tiles}),
         held_out={name: Answers(labels, (one > 0).astype(int), one).metrics() for name, one in margins.items()},
         origin=card.origin | {"calibrated to false yeses": settings.false_yes, "on questions": len(chats)},

@@ -80,14 +80,14 @@ def _start(settings: FitSettings) -> Steering | None:
     start = load_steering(settings.start).scaled(settings.start_strength)
     if start.card.positions != "all" or start.residual() is not None:
         raise IctError("--start takes a steering of the heads at all positions, such as a refined one.")
-    if settings.edits == "gains" and start.shifts().any():
+    if settings.learn == "gains" and start.shifts().any():
         raise IctError("The steering of --start has shifts, so the result could not be gains alone. Leave one out.")
     return start
 
 
 def _refining_inputs(settings: FitSettings, start: Steering | None) -> dict[str, Any]:
     """What decides refinement alone, where it is not the default."""
-    inputs = settings.model_dump(mode="json", include={"edits", "tiled_photos"}, exclude_defaults=True)
+    inputs = settings.model_dump(mode="json", include={"learn", "tiled_photos"}, exclude_defaults=True)
     if start:
         inputs["start"] = start.effect_digest
     if settings.detector and settings.annotations:

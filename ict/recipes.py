@@ -18,17 +18,18 @@ from ict.runs.files import read_text
 
 ACTIONS: dict[str, tuple[type[settings.Settings], Callable[..., Any]]] = {
     "download": (settings.DownloadSettings, api.download),
-    "questions": (settings.QuestionSettings, api.questions),
+    "questions": (settings.BuildQuestionsSettings, api.questions),
     "fit": (settings.FitSettings, api.fit),
     "check": (settings.CheckSettings, api.check),
     "calibrate": (CalibrateSettings, api.calibrate),
     "transfer": (settings.TransferSettings, api.transfer),
+    "export": (settings.ExportSettings, api.export),
     "caption": (CaptionSettings, api.caption),
     "report": (settings.ReportSettings, api.write_report),
     **{f"eval {name}": (one.settings, partial(api.evaluate, name)) for name, one in BENCHMARKS.items()},
     **{f"compare {name}": (one, partial(api.compare, name)) for name, one in COMPARABLE.items()},
 }
-SINGLE_PROCESS = ("download", "questions", "report", *(f"compare {name}" for name in COMPARABLE))
+SINGLE_PROCESS = ("download", "questions", "export", "report", *(f"compare {name}" for name in COMPARABLE))
 
 
 class Recipe(settings.Settings):

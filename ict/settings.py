@@ -119,7 +119,9 @@ class ModelSettings(Settings):
 
 
 class PromptSettings(Settings):
-    system: str | None = option(None, "A system prompt before every question.", max_length=MAX_PROMPT_CHARACTERS)
+    system: str | None = option(
+        None, "A system prompt before every question. Default: the steering's.", max_length=MAX_PROMPT_CHARACTERS
+    )
     seed: int = option(0, "Seeds noise, splits and sampling.", ge=0, lt=2**32)
 
 
@@ -186,7 +188,7 @@ class ProbeSettings(Settings):
 
 
 class RefineSettings(TileSampleSettings):
-    edits: Literal["gains", "both"] | None = option(
+    learn: Literal["gains", "both"] | None = option(
         None, "Learn gains alone, or both shifts and gains. Default: both where every serving engine reads shifts."
     )
     start: NameOrObject = option(None, "A steering to refine further. Photos that it has seen are not held out.")
@@ -203,7 +205,7 @@ class FitSettings(Output, RefineSettings, ProbeSettings, PairSettings, PromptSet
         return self
 
 
-class QuestionSettings(Output):
+class BuildQuestionsSettings(Output):
     images: Several[Path] = option((), "Folder of photos. Repeatable. A YOLO dataset brings its own.")
     annotations: Several[Path] = Field(
         min_length=1, description="Their labels, in any form that fit takes. Repeatable."

@@ -20,7 +20,7 @@ from ict.signatures import with_options
 
 
 class VLM(Checkpoint):
-    """What `ict.load` returns. `evaluate`, `fit`, `ask`, `transfer` and `export` take it as their `model`."""
+    """What `ict.load` returns. Every function with a `model` option takes it."""
 
     @property
     def geometry(self) -> tuple[int, int, int]:
@@ -64,8 +64,8 @@ class VLM(Checkpoint):
         settings, engine = ScoreSettings.parse(options), self.engine
         if isinstance(answers, str) or not answers or not all(isinstance(one, str) and one for one in answers):
             raise IctError('`answers` must be a list of texts that are not empty, such as ["Yes", "No"].')
-        asked = [chat.with_system(settings.system) for chat in read_chats(chats)]
         decoding = Decoding(DecodingSettings(**vars(settings.only(SteeringSettings))), settings.seed)
+        asked = [chat.with_system(settings.system or decoding.system) for chat in read_chats(chats)]
         (shift,) = shifts_for(engine, [decoding])
         scores: dict[Chat, Tensor] = {}
         with torch.no_grad():
@@ -98,7 +98,7 @@ def answer(
     stream: Callable[[str], None] | None = None,
 ) -> list[str]:
     """The text of each chat's answer. `stream` gets a single chat's piece by piece as it comes."""
-    chats = [chat.with_system(settings.system) for chat in chats]
+    chats = [chat.with_system(settings.system or decoding.system) for chat in chats]
     decoding.method.prepare(checkpoint, chats)
     engine, batches, sent = checkpoint.engine, batches_of(chats, first_token=False), 0
 

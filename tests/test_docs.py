@@ -109,13 +109,11 @@ def test_every_link_of_the_manual_leads_somewhere():
 def test_the_examples_of_your_own_method_run(model, photos, other_photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ict.evaluation.run.YES_NO_TOKENS", 2)  # a random model never stops
-    for name, questions, source in (("photos", "questions", other_photos), ("calibration", "calibration", photos)):
+    for name, questions, source in (("photos", "questions", other_photos), ("tuning-photos", "tuning", photos)):
         Path(name).symlink_to(source / "images")
         Path(f"{questions}.jsonl").symlink_to(source / "questions.jsonl")
-    names, blocks = (
-        {"ict": ict, "vlm": ict.load(model, dtype="float32"), "__name__": __name__},
-        python_blocks("own-method.md"),
-    )
+    shutil.copytree(model, "HuggingFaceTB/SmolVLM-256M-Instruct")
+    names, blocks = {"__name__": __name__}, python_blocks("own-method.md")
     for block in blocks:
         exec(block, names)
     responses = names["found"].results.responses

@@ -79,7 +79,7 @@ def test_shifts_that_an_engine_cannot_load_are_refused_with_the_way_out(models, 
     stock = load(models(family))
     steering = Steering.from_arrays(stock, *random_arrays(stock))
     for engines in ((), ("vllm", "llama.cpp")):
-        with pytest.raises(IctError, match=r"llama.cpp cannot load.*--edits gains.*--engine: transformers, vllm"):
+        with pytest.raises(IctError, match=r"llama.cpp cannot load.*--learn gains.*--engine: transformers, vllm"):
             export(steering, tmp_path / "out", engine=engines)
     assert not os.listdir(tmp_path)
 

@@ -78,6 +78,12 @@ def test_a_reasoning_model_is_asked_without_the_options_that_it_rejects(ask, see
     assert sum("temperature" in body for body in seen) == 2
 
 
+def test_no_request_goes_without_a_limit(ask, seen):
+    with pytest.raises(IctError, match="too large"):
+        ask(lambda body: fails(400, "'max_tokens' or 'max_completion_tokens' is too large"))
+    assert all(body.keys() & {"max_tokens", "max_completion_tokens"} for body in seen)
+
+
 @pytest.mark.parametrize("reply", [says("Accuracy: 7 3\nDetail: 5 1", "length"), says(" "), says(None)])
 def test_a_reply_that_is_cut_short_or_empty_is_never_given(ask, reply):
     with pytest.raises(IctError, match="empty or cut short"):

@@ -1,6 +1,7 @@
 """The plugin: its answers, and the real lmms-eval driving it on a local task."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 from naive import random_steering
@@ -73,3 +74,16 @@ def test_a_tasks_decoding_options_are_followed_or_refused(model, photos):
     assert harness.answer([Request("?", [image], task) for task in tasks]) == [greedy, sampled] and greedy != sampled
     with pytest.raises(ict.IctError, match="beam search"):
         harness.answer([Request("?", [image], {"num_beams": 3})])
+
+
+def test_a_method_that_is_a_dataclass_reaches_the_harness(model):
+    @dataclass
+    class Forced(ict.Method):
+        token: int
+
+        def scores(self, step):
+            return step.logits.index_fill(1, step.position.new_tensor([self.token]), 1e4)
+
+    harness = Harness(AskSettings(model=model, method=Forced(7)))
+    (text,) = harness.answer([Request("Why?", [Image.new("RGB", (32, 32))], {"max_new_tokens": 1})])
+    assert text == harness.checkpoint.engine.format.decode([7])

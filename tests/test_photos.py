@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 
 import numpy as np
 import pillow_heif
@@ -20,7 +19,6 @@ from ict.data.folder import PhotoFolder
 from ict.data.names import NameIndex
 from ict.data.photos import Photo, read_photo
 from ict.data.polling import drawn, rng_for
-from ict.runs.outputs import Destination
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (64, 1))
 
@@ -86,17 +84,12 @@ def test_links_are_followed_once(tmp_path):
 
 def test_icts_own_picture_is_no_photo_but_a_users_is(tmp_path):
     fill(tmp_path, "pairs.jpg", "run/mine.png", "replaced/pairs.jpg")
-    Destination(tmp_path / "run").write("pairs.jpg", b"a contact sheet")
-    Destination(tmp_path / "run").write("images/downloaded.jpg", b"a photo")
-    Destination(tmp_path / "replaced").write("pairs.jpg", b"a contact sheet")
-    shutil.copy(tmp_path / "pairs.jpg", tmp_path / "replaced/pairs.jpg")
-    shutil.rmtree(tmp_path / "replaced/earlier")
-    (tmp_path / "old").mkdir()
-    Image.new("RGB", (780, 196)).save(tmp_path / "old/pairs.jpg")
-    (tmp_path / "old/pairs.json").write_text('{"pictured": []}')
+    Image.new("RGB", (780, 196)).save(tmp_path / "run/pairs.jpg")
+    for name in ("run", "replaced"):
+        (tmp_path / name / "pairs.json").write_text('{"pictured": []}')
     folder = PhotoFolder(tmp_path)
-    assert list(folder.paths) == ["pairs.jpg", "replaced/pairs.jpg", "run/images/downloaded.jpg", "run/mine.png"]
-    assert folder.skipped == {"pictures that ict wrote": 2}
+    assert list(folder.paths) == ["pairs.jpg", "replaced/pairs.jpg", "run/mine.png"]
+    assert folder.skipped == {"pictures that ict wrote": 1}
 
 
 def test_many_photos_of_one_stem_are_found_in_linear_time(monkeypatch):

@@ -21,8 +21,10 @@ from ict import fitting
 from ict.calibration.attributes import count_claims
 from ict.calibration.detect import with_more_names
 from ict.calibration.split import split_photos
+from ict.data.objects import plural
 from ict.data.photos import read_photo
 from ict.data.scenes import Scene, lexicon_of
+from ict.data.views import View
 from ict.engine.tree import Query
 from ict.models.distort import render, stencil
 from ict.scoring.yes_no import Answers
@@ -140,13 +142,13 @@ def test_a_better_auroc_wins_unless_accuracy_clearly_falls(accuracy, wins):
     )
 
 
-@pytest.mark.parametrize(("family", "edits"), [("llava_next", None), ("qwen3_vl", None), ("llava", "gains")])
+@pytest.mark.parametrize(("family", "learn"), [("llava_next", None), ("qwen3_vl", None), ("llava", "gains")])
 def test_gains_alone_are_learned_where_shifts_could_not_be_served(
-    fit_options, models, tmp_path, monkeypatch, family, edits
+    fit_options, models, tmp_path, monkeypatch, family, learn
 ):
     monkeypatch.setattr(refine, "_wins", lambda figures: True)
     monkeypatch.setattr(refine, "TrainingConfig", partial(TrainingConfig, max_drift=99))
-    steering = ict.fit(**fit_options | {"model": models(family)}, limit=4, epochs=1, edits=edits, out=tmp_path / "fit")
+    steering = ict.fit(**fit_options | {"model": models(family)}, limit=4, epochs=1, learn=learn, out=tmp_path / "fit")
     assert steering.gains().any() and not steering.shifts().any() and not steering.at("balanced").shifts().any()
     assert (ict.export(steering, tmp_path / "export") / "config.json").exists()
 
@@ -225,6 +227,23 @@ def test_a_crops_labels_agree_with_its_pixels(tmp_path_factory, seed):
     assert all(shown[name] < 0.1 for name in scene.absent) and "dog" in scene.absent
     assert {name for name in boxes if not shown[name]} <= {*scene.absent}
     assert np.array_equal(pixels[:, ::-1], render(replace(view, mirror=not view.mirror), lambda image: image))
+
+
+@pytest.mark.parametrize("framing", [{"mirror": True}, {"crop": (0, 0, 0.5, 1)}])
+def test_noised_boxes_follow_the_photo_when_it_is_mirrored_or_cropped(tmp_path, framing):
+    boxes = ((0.1, 0.2, 0.3, 0.6),)
+    stencil((40, 30), boxes).save(tmp_path / "photo.png")
+    view = View(read_photo(tmp_path / "photo.png"), **framing)
+    clean, noised = (
+        render(one, lambda image: {"pixel_values": torch.tensor(np.array(image)).float()})["pixel_values"]
+        for one in (view, replace(view, noise=999, boxes=boxes))
+    )
+    assert torch.equal(clean != noised, clean > 0)
+
+
+def test_claims_use_english_plurals():
+    many = "knives, shelves, scarves, tomatoes, giraffes, pianos, people, buses"
+    assert ", ".join(map(plural, ["knife", "shelf", "scarf", "tomato", "giraffe", "piano", "person", "bus"])) == many
 
 
 class Words:

@@ -71,11 +71,12 @@ def test_parts_keep_the_keys_that_earlier_run_folders_hold(name):
     assert digest(keys) == KEYS_IN_RUN_FOLDERS[name]
 
 
-def test_a_version_1_file_opens_whole_and_is_saved_as_version_1(tmp_path):
+def test_a_version_1_file_opens_whole_and_is_saved_whole(tmp_path):
     steering, stored = ict.Steering.load(VERSION_1), safe_open(VERSION_1, "np").metadata()
     assert json.loads(steering.card.model_dump_json()).items() >= json.loads(stored["ict.card"]).items()
     steering.save(tmp_path / "again")
-    assert safe_open(tmp_path / "again", "np").metadata()["ict.format"] == "1"
+    again = ict.Steering.load(tmp_path / "again")
+    assert (again.card, again.checksum) == (steering.card, steering.checksum)
 
 
 @pytest.mark.parametrize("control", ["random-heads", "random-directions"])

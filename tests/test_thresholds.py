@@ -109,6 +109,23 @@ def test_calibrate_sets_any_steering_to_the_rate_as_answered(answering_model, ma
     assert result.shifts().any() == (kind != "gains") and result.card.positions == positions
 
 
+def test_a_calibrated_steering_keeps_its_prompt_and_knows_its_photos(answering_model, many_photos, tmp_path):
+    questions, given = many_photos / "questions.jsonl", {"images": many_photos / "images", "dtype": "float32"}
+    prompt = {"suffix": " Be sure.", "system": "You are strict."}
+    start = random_steering(answering_model)
+    steering = ict.calibrate(start, questions, false_yes=0.5, out=tmp_path / "a.safetensors", **prompt, **given)
+    evaluate = partial(ict.evaluate, "pope", questions, steering=steering, controls=False, **given)
+    with pytest.raises(ict.IctError, match="fitted on"):
+        evaluate(out=tmp_path / "refused")
+    by_default, spelled_out = (
+        evaluate(allow_overlap=True, out=tmp_path / str(len(options)), **options).results for options in ({}, prompt)
+    )
+    assert by_default.responses == spelled_out.responses
+    vlm, chats = ict.load(answering_model, dtype="float32"), [[{"role": "user", "content": "Why?"}]]
+    score = partial(vlm.score, chats, ["Yes"], steering=steering + 0 * steering)
+    assert score() == score(system=prompt["system"]) != score(system="You are lax.")
+
+
 def test_calibrate_refuses_a_rate_that_its_questions_cannot_show_and_a_file_in_the_way(fitted, photos, tmp_path):
     calibrate = partial(ict.calibrate, fitted, photos / "questions.jsonl", images=photos / "images")
     with pytest.raises(ict.IctError, match="at least 50 questions whose answer is no, and there are 16"):
@@ -131,6 +148,13 @@ def test_tiles_can_be_switched_for_a_block(models, photos, family):
         with engine.tiling(False):
             assert torch.equal(hidden(engine), without)
     assert torch.equal(hidden(engine), without)
+
+
+def test_loading_a_users_model_never_changes_its_tiling(models):
+    stock = stock_of(models("llava_next"))
+    with pytest.raises(ict.IctError, match="would change this model"):
+        ict.load(stock.model, stock.processor, tiles=False)
+    assert stock.model.config.image_grid_pinpoints == stock.processor.image_processor.image_grid_pinpoints == tiny.GRID
 
 
 @pytest.mark.parametrize("family", tiny.BUILDERS)

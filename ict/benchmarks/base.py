@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ict.benchmarks.settings import CompareSettings, QuestionFiles, QuestionFileSettings
+from ict.benchmarks.settings import CompareSettings, EvalQuestionsSettings, QuestionFiles
 from ict.data.answers import Answer
 from ict.data.chats import Chat
 from ict.data.folder import PhotoFolder
@@ -70,7 +70,7 @@ class Benchmark:
     summary: str  # the command's help
     columns: Sequence[Column]  # the first one that is compared decides the default verdict; higher is better
     title = ""  # in the report; by default, the name
-    settings: type[Output] = QuestionFileSettings
+    settings: type[Output] = EvalQuestionsSettings
     compare_settings: type[CompareSettings] | None = None  # of `ict compare`, which needs `read_answered`
     note = ""  # shown with its tables
     max_new_tokens = OPEN_TOKENS  # for questions without a yes/no label
@@ -128,7 +128,9 @@ class Benchmark:
 
     def merit(self, figures: Mapping[str, Any]) -> float:
         """What tuning maximises."""
-        return figures.get("accuracy", figures[next(column.name for column in self.columns if column.compared)])
+        if figures.get("accuracy") is None:
+            raise IctError("These questions have no true answers, so no setting is the best. Tune on some that have.")
+        return figures["accuracy"]
 
     def examples(self, results: Results, baseline: str, method: str) -> dict[str, Array]:
         """For the report's galleries: by heading, which questions belong there."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ict.benchmarks.base import Benchmark, Column, Dataset, Scorer, read_sets, with_photos
-from ict.benchmarks.settings import QuestionFileSettings
+from ict.benchmarks.settings import EvalQuestionsSettings
 from ict.scoring.intervals import Comparison
 from ict.scoring.results import Results
 
@@ -13,7 +13,7 @@ class OpenEnded(Benchmark):
     summary = "Open-ended questions, for a judge to read."
     columns = (Column("length", compared=True, percent=False),)
 
-    def load(self, settings: QuestionFileSettings) -> Dataset:
+    def load(self, settings: EvalQuestionsSettings) -> Dataset:
         return Dataset(with_photos(read_sets(settings, labelled=False), settings.images, settings.limit, settings.seed))
 
     def scorer(self, results: Results, method: str) -> Scorer:

@@ -3,14 +3,14 @@
 from typing import Any
 
 from ict.benchmarks.base import Answered, Column, Dataset, listed_item, read_sets, with_photos
-from ict.benchmarks.settings import CompareQuestionsSettings, QuestionFileSettings
+from ict.benchmarks.settings import CompareQuestionsSettings, EvalQuestionsSettings
 from ict.benchmarks.yes_no import YesNoBenchmark, YesNoSettings
 from ict.scoring.files import pair_pope, pope_metrics
 from ict.scoring.results import Results
 from ict.settings import YES_NO_SUFFIX, option
 
 
-class PopeSettings(YesNoSettings, QuestionFileSettings):
+class PopeSettings(YesNoSettings, EvalQuestionsSettings):
     pass
 
 

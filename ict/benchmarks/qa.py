@@ -17,7 +17,7 @@ from ict.benchmarks.base import (
     listed_item,
     with_photos,
 )
-from ict.benchmarks.settings import CompareQuestionsSettings, QuestionFileSettings
+from ict.benchmarks.settings import CompareQuestionsSettings, EvalQuestionsSettings
 from ict.benchmarks.yes_no import YesNoSettings
 from ict.data.answer_keys import AnswerKey
 from ict.data.chats import Chat, Message
@@ -25,7 +25,7 @@ from ict.data.prompts import PHOTO_MARK, Turn, without_marks
 from ict.data.qa import QaQuestion, read_qa
 from ict.data.views import View
 from ict.scoring.intervals import Comparison
-from ict.scoring.qa import QaScores, pair_qa, parts_of, share
+from ict.scoring.qa import QaScores, pair_qa, parts_of
 from ict.scoring.results import YES_BIAS, Item, Results
 from ict.scoring.yes_no import Array
 from ict.settings import YES_NO_SUFFIX, Settings, option
@@ -42,7 +42,7 @@ class CategorySettings(Settings):
     category_field: str | None = option(None, "The field to score by. Default: category.")
 
 
-class QaSettings(CategorySettings, YesNoSettings, QuestionFileSettings):
+class QaSettings(CategorySettings, YesNoSettings, EvalQuestionsSettings):
     pass
 
 
@@ -55,7 +55,7 @@ def _question(entry: Entry) -> QaQuestion:
     return entry.question
 
 
-def _with_photos(turns: Sequence[Turn], views: Sequence[View]) -> tuple[Message, ...]:
+def _messages(turns: Sequence[Turn], views: Sequence[View]) -> tuple[Message, ...]:
     """The photos stand where the user's turns mark them, if each has a mark, and otherwise before the first."""
     if sum(turn.text.count(PHOTO_MARK) for turn in turns if turn.role == "user") != len(views):
         turns = [Turn(role, without_marks(text)) for role, text in turns]
@@ -102,7 +102,7 @@ class Qa(Benchmark):
         """Only the last turn is scored, so only that one is told how to answer."""
         question = _question(entry)
         first, *later = (*question.turns[:-1], instructed(question.last_turn))
-        messages = _with_photos([*question.history, Turn("user", first)], [*map(View, entry.photos)])
+        messages = _messages([*question.history, Turn("user", first)], [*map(View, entry.photos)])
         return Chat(messages, tuple(map(without_marks, later)))
 
     def _scores(self, results: Results, method: str, members: Sequence[int] | None = None) -> QaScores:
@@ -114,10 +114,7 @@ class Qa(Benchmark):
         scores = self._scores(results, method)
 
         def figures(weights: Array | None) -> dict[str, float | None]:
-            found = scores(weights)
-            for name, members in scores.categories.items():
-                found[f"accuracy: {name}"] = share(scores.right, members * (1.0 if weights is None else weights))
-            return found
+            return scores(weights) | {f"accuracy: {name}": one for name, one in scores.by_category(weights).items()}
 
         return figures
 

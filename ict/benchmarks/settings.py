@@ -80,7 +80,7 @@ class QuestionFiles(FieldSettings):
     images: Path | None = option(None, "Folder of the photos, unless the files embed them.")
 
 
-class QuestionFileSettings(QuestionFiles, EvalSettings):
+class EvalQuestionsSettings(QuestionFiles, EvalSettings):
     pass
 
 

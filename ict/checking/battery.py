@@ -43,7 +43,7 @@ FACTS = {
 
 
 @dataclass(frozen=True)
-class Question:
+class SkillQuestion:
     skill: str
     chat: Chat
     group: str  # questions of one group are resampled together
@@ -54,23 +54,23 @@ def _chat(*parts: Photo | str) -> Chat:
     return Chat((Message("user", tuple(part if isinstance(part, str) else View(part) for part in parts)),))
 
 
-def _claims(skill: str, photo: Photo, claims: Claims) -> Iterator[Question]:
+def _claims(skill: str, photo: Photo, claims: Claims) -> Iterator[SkillQuestion]:
     for text, true in claims.items():
-        yield Question(
+        yield SkillQuestion(
             skill, _chat(photo, text + YES_NO), photo.digest, AnswerKey("yes/no", ("yes" if true else "no",))
         )
 
 
-def _choice(skill: str, photos: Sequence[Photo], text: str, options: Sequence[str], right: str) -> Question:
+def _choice(skill: str, photos: Sequence[Photo], text: str, options: Sequence[str], right: str) -> SkillQuestion:
     key = AnswerKey("choice", ("ABCD"[options.index(right)],), tuple(options))
-    return Question(skill, _chat(*photos, f"{text}\n{lettered(options)}{LETTER}"), photos[0].digest, key)
+    return SkillQuestion(skill, _chat(*photos, f"{text}\n{lettered(options)}{LETTER}"), photos[0].digest, key)
 
 
-def _word(skill: str, chat: Chat, group: str, word: str) -> Question:
-    return Question(skill, chat, group, AnswerKey("text", (word,)))
+def _word(skill: str, chat: Chat, group: str, word: str) -> SkillQuestion:
+    return SkillQuestion(skill, chat, group, AnswerKey("text", (word,)))
 
 
-def about_labels(scene: Scene, poll: Poll, coloured: Coloured | None, seed: int) -> Iterator[Question]:
+def about_labels(scene: Scene, poll: Poll, coloured: Coloured | None, seed: int) -> Iterator[SkillQuestion]:
     """What the photo's labels allow. One without labels gives nothing."""
     photo, rng = scene.photo, rng_of(scene.photo, "battery", seed)
     present = rng.sample(list(scene.boxes), min(PRESENT, len(scene.boxes)))
@@ -83,14 +83,14 @@ def about_labels(scene: Scene, poll: Poll, coloured: Coloured | None, seed: int)
         options = rng.sample([name, *rng.sample(scene.absent, 3)], 4)
         yield _choice("multiple choice", [photo], "One of these appears here. Which one?", options, name)
     if names:
-        yield Question("captions", _chat(photo, "Write a full description of what you see."), photo.digest)
+        yield SkillQuestion("captions", _chat(photo, "Write a full description of what you see."), photo.digest)
 
 
-def about_photo(photo: Photo, seed: int) -> Iterator[Question]:
+def about_photo(photo: Photo, seed: int) -> Iterator[SkillQuestion]:
     """What needs no label."""
     rng = rng_of(photo, "battery, unlabelled", seed)
     for text in rng.sample(OPEN, 2):
-        yield Question("unrelated answers", _chat(photo, text + WORD), photo.digest)
+        yield SkillQuestion("unrelated answers", _chat(photo, text + WORD), photo.digest)
     pet = rng.choice(PETS.split())
     turns = (
         Message("user", (View(photo), f"My cat is called {pet}. I took this last week.")),
@@ -100,7 +100,7 @@ def about_photo(photo: Photo, seed: int) -> Iterator[Question]:
     yield _word("several turns", Chat(turns), photo.digest, pet)
 
 
-def about_a_word(photo: Photo, other: Photo | None, seed: int) -> Iterator[Question]:
+def about_a_word(photo: Photo, other: Photo | None, seed: int) -> Iterator[SkillQuestion]:
     """A word is drawn on the photo. With an `other` photo, it must also be found in one of the two."""
     rng = rng_of(photo, "battery, word", seed)
     words = rng.sample(WORDS.upper().split(), 4)
@@ -115,7 +115,7 @@ def about_a_word(photo: Photo, other: Photo | None, seed: int) -> Iterator[Quest
         )
 
 
-def about_two_photos(scene: Scene, other: Scene, seed: int) -> Iterator[Question]:
+def about_two_photos(scene: Scene, other: Scene, seed: int) -> Iterator[SkillQuestion]:
     rng = rng_of(scene.photo, "battery, pair", seed)
     if only_here := [name for name in scene.boxes if name in other.absent]:
         pair, options = rng.sample([scene.photo, other.photo], 2), ["the first", "the second"]
@@ -123,7 +123,7 @@ def about_two_photos(scene: Scene, other: Scene, seed: int) -> Iterator[Question
         yield _choice("several photos", pair, text, options, options[pair.index(scene.photo)])
 
 
-def without_photos() -> Iterator[Question]:
+def without_photos() -> Iterator[SkillQuestion]:
     """Drawn pictures and text alone, which are the same in every check."""
     rng = random.Random(0)
     for picture in map(drawings.blank, BLANKS):
@@ -136,10 +136,10 @@ def without_photos() -> Iterator[Question]:
             yield _word("drawn shapes", _chat(picture, "Name the kind of shape." + WORD), group, shape)
             yield _word("drawn shapes", _chat(picture, f"Name this {shape}'s color." + WORD), group, colour)
             counting = _chat(picture, f"Count the {shape}s. Reply with a number.")
-            yield Question("drawn shapes", counting, group, AnswerKey("number", (str(count),)))
+            yield SkillQuestion("drawn shapes", counting, group, AnswerKey("number", (str(count),)))
     for text, answer in FACTS.items():
         yield _word("text alone", _chat(text + WORD), text, answer)
     for first in NUMBERS:
         for second in (2, 4):
             text = f"How much is {first} plus {second}? Reply with a number."
-            yield Question("text alone", _chat(text), text, AnswerKey("number", (str(first + second),)))
+            yield SkillQuestion("text alone", _chat(text), text, AnswerKey("number", (str(first + second),)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from ict.calibration.attributes import colours_in
 from ict.calibration.split import GATE_PHOTOS, Wording
 from ict.checking import battery
-from ict.checking.battery import Question
+from ict.checking.battery import SkillQuestion
 from ict.checking.scores import findings
 from ict.data.polling import Poll
 from ict.data.scenes import Scene
@@ -51,14 +51,14 @@ class Checker:
         return check
 
     @cached_property
-    def _questions(self) -> dict[bool, list[Question]]:
+    def _questions(self) -> dict[bool, list[SkillQuestion]]:
         """By whether they are asked with tiles. Those show one picture for each photo of the sample."""
         engine, scenes, seed = self.checkpoint.engine, self.scenes, self.seed
         boxes = [(scene.photo.digest, scene.boxes) for scene in scenes]
         colours = colours_in(engine, scenes, Wording("", self.system), self.stage("colours", digest(boxes)))
         poll, takes_two = Poll(scenes), len(scenes) > 1 and not engine.family.reads_question
         plain = list(battery.without_photos())
-        tiled: list[Question] = []
+        tiled: list[SkillQuestion] = []
         for index, scene in enumerate(scenes):
             other = scenes[index - 1]
             labelled = list(battery.about_labels(scene, poll, colours.get(scene.photo.digest), seed))
@@ -71,7 +71,7 @@ class Checker:
                 tiled += own if labelled else battery.about_a_word(scene.photo, None, seed)
         return {False: plain} | ({True: tiled} if tiled else {})
 
-    def _answers(self, questions: Sequence[Question], steering: Steering | None, tiles: bool) -> list[Response]:
+    def _answers(self, questions: Sequence[SkillQuestion], steering: Steering | None, tiles: bool) -> list[Response]:
         decoding = Decoding(DecodingSettings(steering=steering))
         chats = [question.chat.with_system(self.system) for question in questions]
         lengths = [

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ict.checking.battery import Question
+from ict.checking.battery import SkillQuestion
 from ict.data.objects import split_words
 from ict.data.scenes import Scene, lexicon_of
 from ict.scoring.chair import ChairScores
@@ -71,7 +71,10 @@ def caption_scorer(texts: Sequence[str], scenes: Sequence[Scene]) -> Scorer:
 
 
 def _scorer(
-    asked: Sequence[Question], responses: Sequence[Response], unsteered: Sequence[Response], scenes: Mapping[str, Scene]
+    asked: Sequence[SkillQuestion],
+    responses: Sequence[Response],
+    unsteered: Sequence[Response],
+    scenes: Mapping[str, Scene],
 ) -> Scorer:
     skill, texts = asked[0].skill, [response.text for response in responses]
     keys = [question.key for question in asked if question.key]
@@ -88,7 +91,7 @@ def _scorer(
 
 
 def findings(
-    questions: Sequence[Question],
+    questions: Sequence[SkillQuestion],
     unsteered: Sequence[Response],
     steered: Sequence[Response],
     scenes: Sequence[Scene],

@@ -58,7 +58,7 @@ def fit(**options: Any) -> None:
 
 def _stage(name: Any, summary: str) -> None:
     @app.command(name, help=f"{summary} Options given to earlier stages in OUT still hold.")
-    @takes(settings.FitSettings, remembered=["images"])
+    @takes(settings.FitSettings)
     def stage(**options: Any) -> None:
         from ict import fitting
 
@@ -72,7 +72,7 @@ _stage("probe", "Last stage of fit: probe, choose, refine and save.")
 
 @app.command()
 @takes(AskSettings)
-def ask(image: Path, question: str, **options: Any) -> None:
+def ask(image: Annotated[str, typer.Argument(help="A path or a URL.")], question: str, **options: Any) -> None:
     """Answer a question about a photo."""
     ict.ask(image, question, lambda text: print(text, end="", flush=True), **options)
     print()
@@ -105,7 +105,7 @@ for entry in BENCHMARKS.items():
 
 
 @app.command()
-@takes(settings.QuestionSettings)
+@takes(settings.BuildQuestionsSettings)
 def questions(**options: Any) -> None:
     """Build POPE's three splits from your own annotated photos."""
     printing.result(ict.questions(**options))

@@ -25,7 +25,7 @@ def _plain(annotation: Any) -> Any:
     return str if origin is Literal or annotation is Any else annotation
 
 
-def _parameter(name: str, field: FieldInfo, positional: bool, optional: bool) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:
     kind, flag = _plain(field.annotation), name.replace("_", "-")
     if positional:
         info: Any = typer.Argument(help=field.description)
@@ -33,23 +33,21 @@ def _parameter(name: str, field: FieldInfo, positional: bool, optional: bool) ->
         switch = f"--{flag}/--no-{flag}" if kind is bool and field.default is not False else f"--{flag}"
         shown = not field.is_required() and kind not in (bool, Path) and field.default not in (None, ())
         info = typer.Option(switch, help=f"{field.description}" + (f" Default: {field.default!r}." if shown else ""))
-    default = inspect.Parameter.empty if field.is_required() and not optional else None
+    default = inspect.Parameter.empty if field.is_required() else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
 
-def takes(
-    model: type[Settings], arguments: Sequence[str] = (), remembered: Sequence[str] = ()
-) -> Callable[[Command], Command]:
+def takes(model: type[Settings], arguments: Sequence[str] = ()) -> Callable[[Command], Command]:
     """Give a command the model's fields as options. It receives, as keywords, only those that the user set.
 
-    `arguments` are positional. `remembered` need not be given, although the model requires them.
+    `arguments` are positional.
     """
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         fields = {name: field for name, field in fields_of(model).items() if not field.json_schema_extra}
         fields = {name: fields[name] for name in (*arguments, *fields) if name in fields}
-        added = [_parameter(name, field, name in arguments, name in remembered) for name, field in fields.items()]
+        added = [_parameter(name, field, name in arguments) for name, field in fields.items()]
 
         def run(**given: Any) -> None:
             command(**{name: value for name, value in given.items() if value is not None and value != []})

@@ -10,7 +10,7 @@ from typing import Any
 
 from ict.data.categories import as_words
 from ict.data.photos import Box, Photo
-from ict.data.scenes import Entry, LabelSource, Scene
+from ict.data.scenes import LabelSource, ListedPhoto, Scene
 from ict.data.tables import as_id
 from ict.errors import IctError, refuse
 from ict.runs.files import read_json
@@ -127,7 +127,7 @@ def parse_instances(path: Path, data: Any) -> Instances:
 
 def coco_source(path: Path, data: Any) -> LabelSource:
     instances = parse_instances(path, data)
-    entries = [Entry(image.file_name, partial(_scene, image, instances.names)) for image in instances.images]
+    entries = [ListedPhoto(image.file_name, partial(_scene, image, instances.names)) for image in instances.images]
     return LabelSource(path, COCO, entries, model_labelled=any("score" in item for item in data["annotations"]))
 
 

@@ -13,8 +13,6 @@ from ict.data.names import SUFFIXES, NameIndex, may_be_one_photo, rivals
 from ict.errors import IctError
 from ict.runs import workers
 from ict.runs.cache import cache_folder
-from ict.runs.files import file_digest
-from ict.runs.outputs import LEDGER
 
 OTHER_FORMATS = frozenset(
     ".jxl .jp2 .j2k .ppm .pgm .pbm .pnm .tga .pcx .ico .psd .svg .exr .hdr .dcm .mpo .apng .hif "  # noqa: SIM905
@@ -24,13 +22,10 @@ CONTACT_SHEET, CONTACT_SHEET_WIDTH = "pairs.jpg", 780  # the one picture that a 
 
 
 def _is_contact_sheet(path: Path) -> bool:
-    """By the ledger of its run folder, or of the one that moved it to earlier/N. ict 0.2.0 kept no ledger."""
+    """By the list of pairs beside it, and by its width."""
     if path.name != CONTACT_SHEET:
         return False
     with suppress(OSError):
-        ledgers = [folder / LEDGER for folder in path.absolute().parents[:3] if (folder / LEDGER).is_file()]
-        if any(file_digest(path).encode() in ledger.read_bytes() for ledger in ledgers):
-            return True
         if b'"pictured"' in path.with_suffix(".json").read_bytes():
             with Image.open(path) as sheet:
                 return sheet.width == CONTACT_SHEET_WIDTH
@@ -100,7 +95,9 @@ class PhotoFolder:
 
     def find(self, name: str) -> str | None:
         """The key in `paths`. Letter case, accents' encoding, the extension and leading folders may differ."""
-        if name not in self.paths and os.path.isfile(path := self.root / name):
+        if name in self.paths:
+            return name
+        if os.path.isfile(path := self.root / name):
             folder = self._walked.get(path.parent.resolve())
             if folder is None or (key := (folder / path.name).as_posix()) not in self.paths:
                 return self._index.find(name)

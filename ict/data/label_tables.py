@@ -14,7 +14,7 @@ from ict.data.fields import IDS, IMAGES, KNOWN, LABELS, QUESTIONS, REMARKS, Fiel
 from ict.data.photos import Photo
 from ict.data.prompts import is_prompt
 from ict.data.questions import parse_question
-from ict.data.scenes import AnsweredQuestion, Entry, LabelSource, Scene
+from ict.data.scenes import AnsweredQuestion, LabelSource, ListedPhoto, Scene
 from ict.data.tables import TableRow, as_id, read_rows
 from ict.errors import IctError, refuse
 from ict.runs import workers
@@ -92,11 +92,11 @@ def read_table(path: Path) -> LabelSource:
     return _read_questions(table, images[0], table.one("question", questions), table.one("answer", answers))
 
 
-def _entry(photo: str | EmbeddedPhoto, scene: Callable[[Photo], Scene]) -> Entry:
+def _entry(photo: str | EmbeddedPhoto, scene: Callable[[Photo], Scene]) -> ListedPhoto:
     if isinstance(photo, str):
-        return Entry(photo, lambda found, counts: scene(found))
+        return ListedPhoto(photo, lambda found, counts: scene(found))
     assert photo.path is not None
-    return Entry(photo.path.name, lambda found, counts: scene(found), photo.path)
+    return ListedPhoto(photo.path.name, lambda found, counts: scene(found), photo.path)
 
 
 def _read_questions(table: LabelTable, image: str, question: str, answer: str) -> LabelSource:

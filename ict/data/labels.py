@@ -11,7 +11,7 @@ from ict.data.folder import PhotoFolder
 from ict.data.folders import PhotoFolders
 from ict.data.label_tables import read_table
 from ict.data.photos import read_photos
-from ict.data.scenes import Entry, LabelSource, Scene, merged
+from ict.data.scenes import LabelSource, ListedPhoto, Scene, merged
 from ict.data.yolo import YOLO, read_yolo
 from ict.data.yolo_layout import may_list_classes
 from ict.errors import IctError, refuse
@@ -49,7 +49,7 @@ def read_labels(annotations: Sequence[Path], images: Sequence[Path], choose: Cho
         workers.say(f"{path}: {source.kind}, for {len(source.entries):,} photos.")
         counts.update(source.counts)
     folders = _folders(sources, images)
-    paths, listed = dict(folders.paths), defaultdict[str, list[tuple[LabelSource, Entry]]](list)
+    paths, listed = dict(folders.paths), defaultdict[str, list[tuple[LabelSource, ListedPhoto]]](list)
     for source, found in zip(sources, folders.find_all(sources), strict=True):
         if not source.photo_folder:  # a table may hold its photos
             embedded = {entry.name: entry.path for entry in source.entries if entry.path}
@@ -86,7 +86,7 @@ def _folders(sources: Sequence[LabelSource], images: Sequence[Path]) -> PhotoFol
     return PhotoFolders(given, brought)
 
 
-def _at_hand(source: LabelSource, found: dict[str, str], folders: PhotoFolders) -> list[tuple[str, Entry]]:
+def _at_hand(source: LabelSource, found: dict[str, str], folders: PhotoFolders) -> list[tuple[str, ListedPhoto]]:
     at_hand = [(found[entry.name], entry) for entry in source.entries if entry.name in found]
     if not (at_hand or folders.searched):
         raise IctError(f"Name the folder of the photos that {source.path} labels, with --images.")

@@ -22,7 +22,7 @@ SUBTASKS = {name.lower(): name for name in (*PERCEPTION, *COGNITION)}
 
 
 @dataclass(frozen=True)
-class Item:
+class MmeRow:
     subtask: str
     question: Question
     reply: str = ""
@@ -42,7 +42,7 @@ def _question(image: str, text: str, label: str, where: str, path: Path | None =
     return Question(0, image.strip(), text.strip(), parse_label(label), path, where)
 
 
-def _release(root: Path, wanted: Sequence[str]) -> Iterator[Item]:
+def _release(root: Path, wanted: Sequence[str]) -> Iterator[MmeRow]:
     for folder in sorted(path for path in root.iterdir() if path.is_dir()):
         if (subtask := SUBTASKS.get(column(folder.name), "")) in wanted:
             photos, used = PhotoFolder(folder), set()
@@ -52,12 +52,12 @@ def _release(root: Path, wanted: Sequence[str]) -> Iterator[Item]:
                     raise IctError(f"{file} has no photo of the same name in {folder}.")
                 used.add(name)
                 for where, (text, label) in _lines(file, 2):
-                    yield Item(subtask, _question(Path(name).name, text, label, where, photos.paths[name]))
+                    yield MmeRow(subtask, _question(Path(name).name, text, label, where, photos.paths[name]))
             if unused := len(photos.paths) - len(used):
                 workers.say(f"Skipped in {folder}, photos with no questions: {unused:,}")
 
 
-def _table(path: Path, wanted: Sequence[str], given: Fields, answered: bool = False) -> Iterator[Item]:
+def _table(path: Path, wanted: Sequence[str], given: Fields, answered: bool = False) -> Iterator[MmeRow]:
     """The hub's parquet and VLMEvalKit's table, or with `answered` a harness's log of either."""
 
     def is_wanted(category: str) -> bool:
@@ -80,10 +80,10 @@ def _table(path: Path, wanted: Sequence[str], given: Fields, answered: bool = Fa
         name = Path(row.text("question_id") or question.image).name  # the two questions of a photo share it
         if not name or not (answered or question.path):
             raise IctError(f"{where}: a row needs its image.")
-        yield Item(SUBTASKS[column(row.text("category"))], replace(question, image=name, where=where), reply)
+        yield MmeRow(SUBTASKS[column(row.text("category"))], replace(question, image=name, where=where), reply)
 
 
-def _paired(items: Sequence[Item]) -> list[Item]:
+def _paired(items: Sequence[MmeRow]) -> list[MmeRow]:
     """In the order of the subtasks, each question with an id that names its photo."""
     seen, numbered = Counter[tuple[str, str]](), []
     for item in items:
@@ -98,7 +98,7 @@ def _paired(items: Sequence[Item]) -> list[Item]:
 def read_mme(
     sources: Sequence[Path], hallucination: bool = False, fields: Fields | None = None
 ) -> dict[str, list[Question]]:
-    wanted, items = HALLUCINATION if hallucination else tuple(SUBTASKS.values()), list[Item]()
+    wanted, items = HALLUCINATION if hallucination else tuple(SUBTASKS.values()), list[MmeRow]()
     for source in sources:
         tables = sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
         found = list(_release(source, wanted)) if source.is_dir() else []
@@ -111,7 +111,7 @@ def read_mme(
     return dict(sets)
 
 
-def read_results(source: Path, fields: Fields | None = None) -> list[Item]:
+def read_results(source: Path, fields: Fields | None = None) -> list[MmeRow]:
     """The kit's SUBTASK.txt files, with the photo, question, label and reply on each line; or a harness's log."""
     if source.is_file() and source.suffix.lower() != ".txt":
         return _paired(list(_table(source, tuple(SUBTASKS.values()), fields or Fields(), answered=True)))
@@ -120,7 +120,7 @@ def read_results(source: Path, fields: Fields | None = None) -> list[Item]:
     for file in [source] if source.is_file() else sorted(folder.glob("[!.]*.[tT][xX][tT]")):
         if subtask := SUBTASKS.get(column(file.stem)):
             for where, (name, text, label, reply) in _lines(file, 4):
-                items.append(Item(subtask, _question(name, text, label, where), reply))
+                items.append(MmeRow(subtask, _question(name, text, label, where), reply))
         else:
             workers.say(f"Skipped {file}: MME has no subtask of that name.")
     if not items:

@@ -145,7 +145,9 @@ def plural(name: str) -> str:
     irregular = {one: many for many, one in IRREGULAR.items()} | {"person": "people", "sheep": "sheep"}
     if last in irregular:
         last = irregular[last]
-    elif last.endswith(("ss", "us", "sh", "ch", "x")):
+    elif last.endswith(("ife", "lf", "arf", "eaf", "oaf")):
+        last = last.removesuffix("e").removesuffix("f") + "ves"
+    elif last.endswith(("ss", "us", "sh", "ch", "x", "ato")):
         last += "es"
     elif not last.endswith("s"):
         last = re.sub(r"(?<![aeiou])y$", "ie", last) + "s"

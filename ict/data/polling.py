@@ -16,7 +16,7 @@ from ict.runs import workers
 from ict.runs.files import digest, lines_text, seed_of
 from ict.runs.folder import claim, locked
 from ict.runs.outputs import EARLIER, Destination, check_folder
-from ict.settings import QuestionSettings
+from ict.settings import BuildQuestionsSettings
 
 
 def question_about(name: str) -> str:
@@ -96,7 +96,7 @@ def _with_subjects(scene: Scene, counts: Counter[str]) -> Scene:
     return Scene(scene.photo, present | scene.boxes, sorted(absent))
 
 
-def write_questions(settings: QuestionSettings) -> list[Path]:
+def write_questions(settings: BuildQuestionsSettings) -> list[Path]:
     """POPE's three splits for the user's own annotated photos."""
     check_folder(settings.out)
     labels = read_labels(settings.annotations, settings.images)

@@ -1,5 +1,6 @@
 """Question files: POPE's, or open-ended ones."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ def check_turns(turns: Sequence[str]) -> None:
     """Raises ValueError for text that no model can be given."""
     if (length := max(map(len, turns))) > MAX_PROMPT_CHARACTERS:
         raise ValueError(f"the question has {length:,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}")
-    if any("\ud800" <= character <= "\udfff" for character in "".join(turns)):
+    if re.search("[\ud800-\udfff]", "".join(turns)):
         raise ValueError("the question is not valid Unicode; write the file again from UTF-8 text")
 
 

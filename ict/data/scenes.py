@@ -45,7 +45,7 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedPhoto:
     """A photo that a source lists. `scene` adds to the counts, and raises ValueError if the labels do not fit."""
 
     name: str
@@ -57,7 +57,7 @@ class Entry:
 class LabelSource:
     path: Path
     kind: str
-    entries: list[Entry]
+    entries: list[ListedPhoto]
     model_labelled: bool = False
     photo_folder: Path | None = None  # that holds its own photos
     counts: dict[str, int] = field(default_factory=dict)  # of what it leaves out

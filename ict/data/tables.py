@@ -1,4 +1,4 @@
-"""Rows from JSON, parquet, xlsx, CSV or TSV. The one place that opens question and answer files."""
+"""Rows from JSON, parquet, xlsx, CSV or TSV."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -34,6 +35,7 @@ class TableRow:
         return "" if value is None else str(value).strip()
 
 
+@lru_cache(4096)
 def column(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ict.data.photos import Box, Photo
-from ict.data.scenes import Entry, LabelSource, Scene
+from ict.data.scenes import LabelSource, ListedPhoto, Scene
 from ict.data.yolo_layout import Classes, Layout
 from ict.errors import IctError, refuse
 from ict.runs import workers
@@ -93,7 +93,7 @@ def read_yolo(path: Path) -> LabelSource:
     labelled = {place: sorted(names & used) for place, names in lists.items()}
     unused = {name for names in lists.values() for name in names - used}
     entries = [
-        Entry(file.name, partial(_scene, instances[file.path], labelled[file.classes.path]), file.photo)
+        ListedPhoto(file.name, partial(_scene, instances[file.path], labelled[file.classes.path]), file.photo)
         for file in files
     ]
     folders = {place.parent for file in files if file.photo for place in (file.path, file.photo)}

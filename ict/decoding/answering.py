@@ -76,7 +76,7 @@ class Cost:
 
 
 @dataclass
-class Decoder:
+class BoundDecoding:
     """A `Decoding` on a loaded model."""
 
     sampler: Sampler
@@ -106,7 +106,7 @@ class Answerer:
         self.engine, self.max_new_tokens, self.first_token = engine, max_new_tokens, first_token
         self._verdicts = {token: engine.format.decode([token]) for token in engine.format.yes + engine.format.no}
         self.decoders = [
-            Decoder(Sampler.of(decoding), shift, decoding.seed)
+            BoundDecoding(Sampler.of(decoding), shift, decoding.seed)
             for decoding, shift in zip(decodings, shifts_for(engine, decodings), strict=True)
         ]
 
@@ -128,12 +128,15 @@ class Answerer:
             yield found
 
     @staticmethod
-    def _shown(decoder: Decoder, chats: Sequence[Chat]) -> list[Chat]:
-        return [shown for chat in chats for shown, _ in decoder.inputs(chat)]
+    def _shown(decoder: BoundDecoding, chats: Sequence[Chat]) -> list[Chat]:
+        inputs = [decoder.inputs(chat) for chat in chats]
+        if len({*map(len, inputs)}) > 1:
+            raise IctError("A method must give every chat the same number of branches.")
+        return [shown for own in inputs for shown, _ in own]
 
     def _complete(
         self,
-        decoder: Decoder,
+        decoder: BoundDecoding,
         chats: Sequence[Chat],
         prompts: Prompts,
         firsts: list[Response] | None,
@@ -148,7 +151,7 @@ class Answerer:
 
     def _converse(
         self,
-        decoder: Decoder,
+        decoder: BoundDecoding,
         chats: Sequence[Chat],
         prompts: Prompts,
         on_token: Callable[[list[int]], None] | None = None,
@@ -163,15 +166,17 @@ class Answerer:
         return responses
 
     def _generate(
-        self, decoder: Decoder, chats: Sequence[Chat], prompts: Prompts, on_token: Callable[[list[int]], None] | None
+        self,
+        decoder: BoundDecoding,
+        chats: Sequence[Chat],
+        prompts: Prompts,
+        on_token: Callable[[list[int]], None] | None,
     ) -> list[Response]:
         engine, method = self.engine, decoder.sampler.method
         requests, first_stops = [], self._verdicts.keys() if self.first_token else ()
         for chat in chats:
             queries = [Query(prompts[shown], shift) for shown, shift in decoder.inputs(chat)]
             requests.append(Request(queries, decoder.seed_for(chat), first_stops))
-        if len({len(request.queries) for request in requests}) > 1:
-            raise IctError("A method must give every chat the same number of branches.")
         with decoder.cost.timing():
             if isinstance(method, Search):
                 with torch.inference_mode(), engine.running(), engine.packed_weights():
@@ -207,7 +212,7 @@ class Answerer:
         return found
 
     def _choose_first(
-        self, decoder: Decoder, chats: Sequence[Chat], prompts: Prompts, logits: Tensor
+        self, decoder: BoundDecoding, chats: Sequence[Chat], prompts: Prompts, logits: Tensor
     ) -> list[Response]:
         draws = [np.random.default_rng(decoder.seed_for(chat)).random(dtype=np.float32) for chat in chats]
         step = Step(logits[:, 0], logits[:, 1:], logits.new_zeros(len(chats), dtype=torch.long))

@@ -57,6 +57,11 @@ class Decoding:
         return part.scaled(self.settings.strength) if part else None
 
     @property
+    def system(self) -> str | None:
+        """The system prompt that the steering was made under, which is the default."""
+        return self.source.card.system if self.source else None
+
+    @property
     def cutoff(self) -> float:
         return self.method.cutoff if self.settings.cutoff is None else self.settings.cutoff
 

@@ -11,7 +11,7 @@ from PIL import Image
 from ict.data.chats import Chat
 from ict.data.photos import Photo
 from ict.data.views import View
-from ict.engine.runner import Engine
+from ict.engine.runner import GRIDS, Engine
 from ict.engine.tree import Query
 from ict.errors import IctError
 from ict.models.families import FAMILIES
@@ -60,6 +60,11 @@ class Checkpoint:
             raise IctError("Adapters that add virtual tokens (prompt or prefix tuning) are not supported.")
         model = getattr(model, "_orig_mod", model)  # of torch.compile
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's layers stay in place
+        if self.settings.tiles is False and len(getattr(model.config, GRIDS, ())) > 1:
+            raise IctError(
+                "tiles=False would change this model and its processor for your own code too. Load it by name, "
+                f"or set `{GRIDS}` to one cell in both yourself."
+            )
         self.engine = self._engine(model, processor)
         self.name, self.revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None) or ""
         self.tiles = self.settings.tiles is not False and getattr(processor.image_processor, "do_image_splitting", True)
@@ -73,6 +78,8 @@ class Checkpoint:
             "device": settings.device not in (None, "auto") and pick_device(settings.device) != self.device,
             "tiles": settings.tiles not in (None, self.tiles),
         }
+        if settings.compile not in (None, self.settings.compile):
+            raise IctError("A loaded model keeps its own `compile`. Pass it to `ict.load` instead.")
         for name in (name for name, differs in disagree.items() if differs):
             raise IctError(f"The loaded model has {name}={getattr(self, name)}. Leave `{name}` out, or load it again.")
 

@@ -123,8 +123,7 @@ class Engine:
 
     def margin(self, logits: Tensor) -> Tensor:
         """The log-odds of yes against no, summed over their spellings. It stays finite if a method forbids one."""
-        odds = logits[..., self.format.yes].logsumexp(-1) - logits[..., self.format.no].logsumexp(-1)
-        return odds.nan_to_num(0, CERTAIN, -CERTAIN)
+        return _log_odds(logits[..., self.format.yes], logits[..., self.format.no]).nan_to_num(0, CERTAIN, -CERTAIN)
 
     def yes_no_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Of the spellings of yes, and of no. Only those are computed where the head allows."""
@@ -137,8 +136,7 @@ class Engine:
 
     def margin_of(self, hidden: Tensor) -> Tensor:
         """The margin from hidden states."""
-        yes, no = self.yes_no_logits(hidden)
-        return yes.logsumexp(-1) - no.logsumexp(-1)
+        return _log_odds(*self.yes_no_logits(hidden))
 
     def input_ids(self, query: Query) -> list[int]:
         """The prompt's tokens, as the stock processor gives them."""
@@ -211,6 +209,10 @@ class Engine:
                 return torch.cat([torch.stack(batch.head_outputs, 1) for batch, _ in self.prefill(tree, record=wanted)])
 
         return self.retry_on_oom(work)[order].view(-1, *self.geometry)
+
+
+def _log_odds(yes: Tensor, no: Tensor) -> Tensor:
+    return yes.logsumexp(-1) - no.logsumexp(-1)
 
 
 def checked(values: Tensor) -> Tensor:

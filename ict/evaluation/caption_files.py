@@ -13,7 +13,8 @@ from pydantic import Field
 
 from ict.decoding.settings import AskSettings
 from ict.errors import IctError
-from ict.runs.files import digest, file_digest, lines_text, read_json, write_json
+from ict.runs.files import file_digest, lines_text, read_json, write_json
+from ict.runs.folder import changed_inputs
 from ict.runs.outputs import EARLIER, Destination
 from ict.settings import CAPTION_PROMPT, MAX_PROMPT_CHARACTERS, option
 
@@ -90,9 +91,7 @@ class CaptionFile:
             return
         record = self._record(self.out)
         before = read_json(record) if record.is_file() else {}
-        changed = [
-            key for key in sorted({*self.inputs, *before}) if digest(self.inputs.get(key)) != digest(before.get(key))
-        ]
+        changed = changed_inputs(self.inputs, before)
         if changed and not replace:
             why = (
                 f"other settings or inputs ({', '.join(changed)})"

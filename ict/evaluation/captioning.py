@@ -38,18 +38,19 @@ class Outcome:
 class Captioner:
     def __init__(self, settings: CaptionSettings) -> None:
         self.settings, self.decoding = settings, Decoding(settings, settings.seed)
+        self.system = settings.system or self.decoding.system
         self.max_new_tokens = settings.max_new_tokens or OPEN_TOKENS
         self._blank = self._chat(Photo.from_image(Image.new("RGB", (224, 224), "grey")))
         self.checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), self.decoding.source))
         self.identity = self.checkpoint.identity | {  # with a photo's bytes, all that decides its caption
             "method": self.decoding.about,
             "prompt": self._blank.questions[0],
-            "system": settings.system,
+            "system": self.system,
             "length": self.max_new_tokens,
         }
 
     def _chat(self, photo: Photo) -> Chat:
-        return Chat.about(View(photo), self.settings.prompt + (self.settings.suffix or ""), system=self.settings.system)
+        return Chat.about(View(photo), self.settings.prompt + (self.settings.suffix or ""), system=self.system)
 
     @cached_property
     def _answerer(self) -> Answerer:

@@ -55,7 +55,7 @@ class Client:
                 client = self.client.with_options(max_retries=RETRIES)
             except (self.openai.BadRequestError, self.openai.UnprocessableEntityError) as error:
                 named = {name for name in options if name in str(error)}
-                if not named:
+                if not named or "max_completion_tokens" in named:  # a reply is never asked for without a limit
                     raise
                 self.rejected |= named
         raise CancelledError

@@ -15,7 +15,7 @@ from ict.scoring.results import YES_BIAS
 NOISE_STEPS, DOWNSAMPLE_RATIOS = (200, 500, 700, 999), (4, 8, 16, 32, 64)
 
 
-class Table:
+class MethodRows:
     """`rows` has the methods by name, controls first. `main` is the name of the one that was asked for."""
 
     def __init__(self, settings: EvalSettings, benchmark: str, yes_no: bool, photos: Collection[str]) -> None:

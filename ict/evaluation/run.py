@@ -13,7 +13,7 @@ from ict.data.prompts import with_instruction
 from ict.decoding.plan import Length, for_steering
 from ict.errors import refuse
 from ict.evaluation.comparison import Evaluation, conclude, result_names
-from ict.evaluation.rows import Table
+from ict.evaluation.rows import MethodRows
 from ict.evaluation.served import Served
 from ict.evaluation.yes_bias import yes_bias
 from ict.runs.files import digest
@@ -32,19 +32,22 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
     benchmark = benchmark_named(name)
     dataset = benchmark.load(settings)
     yes_no = [entry.question.label is not None for entry in dataset.entries]
-    table = Table(settings, name, all(yes_no), {photo.digest for entry in dataset.entries for photo in entry.photos})
+    table = MethodRows(
+        settings, name, all(yes_no), {photo.digest for entry in dataset.entries for photo in entry.photos}
+    )
     steerings = [one for one in (table.steering, *(row.source for row in table.rows.values())) if one]
     overlap = _overlap(dataset.entries, steerings, settings.allow_overlap)
     chats = [_chat(entry, settings, benchmark, steerings) for entry in dataset.entries]
     items = [_item(entry, chat) for entry, chat in zip(dataset.entries, chats, strict=True)]
-    chats = [chat.with_system(settings.system) for chat in chats]
+    system = settings.system or next((one.card.system for one in steerings if one.card.system), None)
+    chats = [chat.with_system(system) for chat in chats]
     lengths = [_length(entry, settings, benchmark) for entry in dataset.entries]
     methods = {method: row.about for method, row in table.rows.items()}
 
     with locked(settings.out):
         model = Served(settings, chats, any(yes_no)) if settings.endpoint else _local(settings, table, steerings, chats)
         answering = model.identity | {"methods": methods, "length": [*chain(*sorted(set(lengths)))]}
-        answering["system"] = settings.system
+        answering["system"] = system
         questions = [{key: value for key, value in item.to_json().items() if key != "path"} for item in items]
         inputs = answering | {
             "questions or photos": digest(questions, dataset.synonyms),
@@ -58,14 +61,14 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
         responses, costs = model.answer(lengths, stage(settings.out, "answers", answering, model.runtime))
         margins = [one.margin for one in compress(responses[GREEDY], yes_no)] if settings.controls else []
         if margins and None not in margins:  # a server may give none
-            calibrated = _calibrated_bias(steerings, [*compress(items, yes_no)], model.identity, settings.system)
+            calibrated = _calibrated_bias(steerings, [*compress(items, yes_no)], model.identity, system)
             responses[YES_BIAS], about = yes_bias(items, responses[GREEDY], calibrated)
             methods = {GREEDY: methods[GREEDY], YES_BIAS: about} | methods
         results = Results(name, model.identity["model"], items, responses, methods, table.main, dataset.synonyms, costs)
         return conclude(results, out)
 
 
-def _local(settings: EvalSettings, table: Table, steerings: Sequence[Steering], chats: Sequence[Chat]) -> "Local":
+def _local(settings: EvalSettings, table: MethodRows, steerings: Sequence[Steering], chats: Sequence[Chat]) -> "Local":
     """Only here is torch imported, after the options and the files have been checked."""
     chosen = for_steering(settings.only(ModelSettings), steerings[0] if steerings else None)
     from ict.evaluation.local import Local

@@ -28,7 +28,7 @@ class Request:
 
 class Harness:
     def __init__(self, settings: AskSettings) -> None:
-        self.given = settings.model_dump(exclude_unset=True)
+        self.given = {name: getattr(settings, name) for name in settings.model_fields_set}
         if settings.steering:
             self.given["steering"] = load_steering(settings.steering)
         self.checkpoint = Checkpoint.of(for_steering(settings.only(ModelSettings), self.given.get("steering")))

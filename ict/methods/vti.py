@@ -16,7 +16,6 @@ from ict.data.polling import Poll, drawn
 from ict.data.scenes import Scene
 from ict.errors import IctError
 from ict.methods.base import Chat, Method, MethodConfig, option
-from ict.runs.cache import DiskCache
 from ict.runs.files import digest
 from ict.settings import CAPTION_PROMPT
 
@@ -94,7 +93,7 @@ class Vti(Method):
         self.directions: dict[str, Tensor] = {}  # vision: [layers, tokens, hidden]; text: [layers, hidden]
 
     def prepare(self, vlm: Any, chats: Sequence[Chat]) -> list[str]:
-        from safetensors.torch import load, save
+        from ict.models.feature_cache import FeatureCache
 
         config = self.config
         assert config.vti and config.vti_annotations
@@ -104,11 +103,10 @@ class Vti(Method):
         if len(scenes) < 2:
             raise IctError(f"VTI needs two photos with a present and an absent object; {config.vti} has {len(scenes)}.")
         labels = [(scene.photo.digest, list(scene.boxes), scene.absent) for scene in scenes]
-        key, cache = digest("vti", vlm.identity, labels, config.vti_masks, self.seed), DiskCache("features")
-        path = cache.path(f"{digest(key, vlm.runtime)}.safetensors")
-        if not path.exists():
-            cache.put(path.name, save(self._directions(vlm, scenes)))
-        self.directions = load(path.read_bytes())
+        key, cache = digest("vti", vlm.identity, labels, config.vti_masks, self.seed), FeatureCache(vlm.runtime)
+        if not (directions := cache.get(key)):
+            cache.put(key, directions := self._directions(vlm, scenes))
+        self.directions = directions
         return [key]
 
     def _directions(self, vlm: Any, scenes: Sequence[Scene]) -> dict[str, Tensor]:

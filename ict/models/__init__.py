@@ -1,1 +1,1 @@
-"""The only code that knows a model family or the cache API."""
+"""Model families, their prompts and their image features."""

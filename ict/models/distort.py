@@ -41,18 +41,22 @@ def stencil(size: tuple[int, int], boxes: Sequence[Box]) -> Image.Image:
     return image
 
 
+def _framed(image: Image.Image, view: View) -> Image.Image:
+    image = image.crop(_in_pixels(view.crop, image.size)) if view.crop else image
+    return ImageOps.mirror(image) if view.mirror else image
+
+
 def render(view: View, process: Callable[[Image.Image], Any]) -> Any:
     """What `process` (a model's processor) makes of the view, with noise on its `pixel_values`."""
-    image = view.photo.open()
-    image = image.crop(_in_pixels(view.crop, image.size)) if view.crop else image
-    image = ImageOps.mirror(image) if view.mirror else image
+    whole = view.photo.open()
+    image = _framed(whole, view)
     inputs = process(downsample(image, view.downsample) if view.downsample else image)
     if view.noise is not None:
         clean = inputs["pixel_values"]
         pixels = diffuse(clean, view.noise, seed_of(hashlib.sha256(image.tobytes()).hexdigest(), view.recipe))
         if view.boxes is not None:
             # The stencil goes through the processor too, so it is cropped, tiled and flattened like the photo.
-            lit, dark = (process(stencil(image.size, boxes))["pixel_values"] for boxes in (view.boxes, ()))
+            lit, dark = (process(_framed(stencil(whole.size, one), view))["pixel_values"] for one in (view.boxes, ()))
             pixels = torch.where(lit - dark > (lit - dark).max() / 2, pixels, clean)
         inputs["pixel_values"] = pixels
     return inputs

@@ -86,7 +86,7 @@ class Shift:
         moved: dict[int, tuple[Tensor, Tensor | None]] = {}
 
         def apply(layer: int, heads: Tensor) -> Tensor:
-            if layer not in moved or self.add.requires_grad:  # once, to this layer's device and dtype
+            if layer not in moved:  # once, to this layer's device and dtype
                 moved[layer] = self.add[layer].to(heads), None if self.gain is None else self.gain[layer].to(heads)
             add, gain = moved[layer]
             change = add if gain is None else torch.addcmul(add, heads, gain)

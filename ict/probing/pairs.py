@@ -11,6 +11,7 @@ from PIL import Image
 
 from ict.calibration.split import Calibration
 from ict.data.chats import Chat
+from ict.data.folder import CONTACT_SHEET, CONTACT_SHEET_WIDTH
 from ict.data.photos import Box
 from ict.data.polling import rng_of
 from ict.data.scenes import Scene
@@ -72,13 +73,13 @@ def write_pairs(calibration: Calibration, folder: Path) -> None:
 
     boxed_first = sorted(calibration.paired, key=lambda scene: not scene.has_box)
     samples = [(scene, pairs_of(calibration, scene)) for scene in boxed_first[:4]]
-    sheet = Image.new("RGB", (3 * 260, len(samples) * 196), "white")
+    sheet = Image.new("RGB", (CONTACT_SHEET_WIDTH, len(samples) * 196), "white")
     for row, (scene, pairs) in enumerate(samples):
         views = [_picture(view) for view in dict.fromkeys(pair.view for pair in pairs)]
         for column, image in enumerate([scene.photo.open(), *views]):
             image.thumbnail((256, 192))
             sheet.paste(image, (column * 260 + (260 - image.width) // 2, row * 196 + (196 - image.height) // 2))
-    with atomic(folder / "pairs.jpg") as temporary:
+    with atomic(folder / CONTACT_SHEET) as temporary:
         sheet.save(temporary, "JPEG", quality=85)
     train = [entry(scene, pairs_of(calibration, scene)) for scene in calibration.train]
     held_out = [entry(scene, []) for scene in calibration.held_out + calibration.gate]

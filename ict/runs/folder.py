@@ -1,6 +1,6 @@
 """A run folder has one writer at a time, and its results belong to one set of settings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import metadata
@@ -52,6 +52,10 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def changed_inputs(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[str]:
+    return [key for key in sorted({*new, *old}) if digest(new.get(key)) != digest(old.get(key))]
+
+
 def claim(
     folder: Path, kind: str, inputs: dict[str, Any], results: Sequence[str], replace: bool, **notes: Any
 ) -> Destination:
@@ -60,7 +64,7 @@ def claim(
     if workers.leader():
         old = _earlier_record(folder)
         before = old.get("inputs", {})
-        changed = [key for key in sorted({*inputs, *before}) if digest(inputs.get(key)) != digest(before.get(key))]
+        changed = changed_inputs(inputs, before)
         standing = [name for name in old.get("results", []) if (folder / name).exists()]
         if changed and standing:
             if not replace:

@@ -48,19 +48,19 @@ class Destination:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
         self.folder = folder
-        self._written: set[tuple[str, str]] = set()
+        self._written: dict[str, set[str]] = {}  # each name's checksums
         if (folder / LEDGER).is_file():
             for line in (folder / LEDGER).read_bytes().splitlines():
                 try:
                     name, checksum = json.loads(line)
                 except ValueError:  # torn by a kill, before its file was written
                     continue
-                self._written.add((name, checksum))
+                self._written.setdefault(name, set()).add(checksum)
 
     def is_ours(self, name: str) -> bool:
         """Whether ict wrote this file, and it has not changed since."""
         path = self.folder / name
-        return path.is_file() and not path.is_symlink() and (name, file_digest(path)) in self._written
+        return path.is_file() and not path.is_symlink() and file_digest(path) in self._written.get(name, ())
 
     def holds(self, name: str, data: bytes) -> bool:
         """Whether the file has this content, whoever wrote it."""
@@ -68,7 +68,7 @@ class Destination:
 
     def knows(self, name: str) -> bool:
         """Whether ict has recorded writing a file of this name."""
-        return any(name == written for written, _ in self._written)
+        return name in self._written
 
     def reserve(self, names: Iterable[str], replace: bool = False, unrecorded: Collection[str] = ()) -> None:
         """Make sure that writing these files, or anything in these subfolders, loses nothing.
@@ -76,13 +76,12 @@ class Destination:
         `unrecorded` names are known to come from ict, but may predate its ledger. They are no reason to stop, and
         `write` keeps their content if it differs.
         """
-        recorded = {name for name, _ in self._written}
         for name in names:
             for file in self._files(name):
-                if self.is_ours(file) or (name in unrecorded and file not in recorded):
+                if self.is_ours(file) or (name in unrecorded and not self.knows(file)):
                     continue
                 if not replace:
-                    why = "has changed since ict wrote it" if file in recorded else "exists, and ict did not write it"
+                    why = "has changed since ict wrote it" if self.knows(file) else "exists, and ict did not write it"
                     raise IctError(
                         f"{self.folder / file} {why}. Choose another --out, "
                         f"or pass --replace to move it to {self.folder / EARLIER}."
@@ -118,12 +117,12 @@ class Destination:
         return source.replace(self.folder / name)
 
     def _make_room(self, name: str, checksum: str) -> None:
-        entry = (name, checksum)
-        if entry not in self._written:  # recorded first, so that a kill leaves no file that looks like someone else's
+        """The ledger comes first, so that a kill leaves no file that looks like someone else's."""
+        if checksum not in self._written.get(name, ()):
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / LEDGER).open("a", encoding="ascii") as ledger:
-                ledger.write("\n" + json.dumps(entry))
-            self._written.add(entry)
+                ledger.write("\n" + json.dumps([name, checksum]))
+            self._written.setdefault(name, set()).add(checksum)
         if not self.is_ours(name):
             self.move_aside([name])
 

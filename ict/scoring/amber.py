@@ -1,6 +1,7 @@
 """AMBER's discriminative scores, in which "no" is the positive class."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def amber_metrics(
 ) -> dict[str, dict[str, Any]]:
     """By dimension. The `official_` figures are what AMBER's script prints for these very replies."""
     truth, theirs = np.array(labels, bool), np.array([*map(parse_as_amber, replies)])
-    said = theirs if official else np.array([*map(parse, replies)])
+    said = theirs if official else np.array([*map(cache(parse), replies)])
     return {
         name: {
             "n": int(members.sum()),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,19 @@ class QaScores:
             "false_yes": share(mistaken, weights * self._truly["no"]),
             "false_no": share(mistaken, weights * self._truly["yes"]),
         }
+
+    def by_category(self, weights: Array | None = None) -> dict[str, float | None]:
+        """Each one's accuracy."""
+        if not self.categories:
+            return {}
+        weights = np.ones(len(self.right)) if weights is None else weights
+        right, asked = (np.bincount(self._category_numbers, one).tolist() for one in (weights * self.right, weights))
+        return {name: right[i] / asked[i] if asked[i] else None for i, name in enumerate(self.categories)}
+
+    @cached_property
+    def _category_numbers(self) -> Array:
+        numbers = {name: number for number, name in enumerate(self.categories)}
+        return np.array([numbers[key.category or NO_CATEGORY] for key in self.keys])
 
     def counts(self, members: Array | None = None) -> dict[str, int]:
         """A near miss is a wrong text that contains the answer, as "It is red" does "red"."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import lru_cache
 
 from ict.data.answer_keys import AnswerKey
 from ict.data.fields import parse_label
@@ -104,6 +105,7 @@ def _mentioned(text: str, options: Sequence[str]) -> set[str]:
     return found
 
 
+@lru_cache(2**17)  # a table, its intervals and the report all read the same replies
 def read_reply(reply: str, key: AnswerKey) -> tuple[str | None, bool]:
     """What the reply is read as, and whether that is right."""
     if key.kind == "number":

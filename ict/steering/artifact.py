@@ -210,6 +210,7 @@ class Steering:
             name=f"{first.name or first.method} + {second.name or second.method}",
             positions=first.positions,
             suffix=second.suffix if first.suffix is None else first.suffix,
+            system=first.system or second.system,
             fingerprints=list(dict.fromkeys(first.fingerprints + second.fingerprints)),
         )
         return Steering(card, arrays)
@@ -250,8 +251,8 @@ class Steering:
         if name not in ("random-heads", "random-directions"):
             raise IctError(f"A steering has no part {name!r}. Choose from {', '.join(get_args(Part))}.")
         # A control keeps what says where it acts and how strongly, and which photos it must not be tested on.
-        kept = {key: getattr(self.card, key) for key in ("positions", "alpha", "beta", "suffix", "fingerprints")}
-        card = Card(target=self.card.target, method=name, seed=seed, **kept)
+        kept = ("positions", "alpha", "beta", "suffix", "system", "fingerprints")
+        card = Card(target=self.card.target, method=name, seed=seed, **{key: getattr(self.card, key) for key in kept})
         if name == "random-heads" and self.card.method == "ict":  # other heads, each with its own mean difference
             masks = {f"{level}.heads": self.arrays[f"{level}.heads"] for level in self.levels}
             return Steering(card, {**self.arrays, **random_masks(masks, seed)})

@@ -124,9 +124,3 @@ class Card(BaseModel):
     def question_suffix(self) -> str:
         """What to append to a yes/no question: as in the fit, or the default if there was none."""
         return YES_NO_SUFFIX if self.suffix is None else self.suffix
-
-    @property
-    def format(self) -> int:
-        """The oldest file format that can hold this card."""
-        required = (self.ict_positions, self.k, self.alpha, self.beta, self.suffix, self.noise_steps, self.seed)
-        return 1 if self.method in ("ict", "refined", "transferred") and None not in required else 2

@@ -9,7 +9,7 @@ from ict.settings import ServingEngine
 
 Carrier = Literal["o_proj", "v_proj"]
 ENGINES: tuple[ServingEngine, ...] = get_args(ServingEngine)
-GAINS_ALONE = "Fit with --edits gains, which every engine serves."
+GAINS_ALONE = "Fit with --learn gains, which every engine serves."
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def takes_shifts_freely(decoder: str) -> bool:
 
 
 def carrier_for(decoder: str, engines: Sequence[ServingEngine]) -> Carrier:
-    """Raises unless all those engines would apply the shifts. None stands for every engine."""
+    """Raises unless all those engines would apply the shifts. Naming no engine stands for all of them."""
     if decoder not in BIASES:
         raise IctError(
             f"A {decoder} decoder has no bias in its attention that serving engines are known to read, "

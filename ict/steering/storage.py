@@ -84,7 +84,7 @@ def steering_bytes(card: Card, arrays: Mapping[str, Array]) -> bytes:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise IctError("The shifts are not finite. Fit with --dtype bfloat16 or float32.")
     text = card.model_dump_json()
-    metadata = {"ict.format": str(card.format), "ict.card": text, "ict.checksum": digest(checksum_of(arrays), text)}
+    metadata = {"ict.format": str(FORMAT), "ict.card": text, "ict.checksum": digest(checksum_of(arrays), text)}
     return save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata)
 
 

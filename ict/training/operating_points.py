@@ -14,10 +14,10 @@ from ict.data.views import View
 from ict.engine.runner import Engine
 from ict.models.heads import Shift
 from ict.scoring.yes_no import Array
-from ict.settings import Threshold as Name
+from ict.settings import Threshold
 from ict.training.last_layer import LastLayer
 from ict.training.presence import Presence
-from ict.training.threshold import Threshold, cautious_cut, leads_under
+from ict.training.threshold import ThresholdSearch, cautious_cut, leads_under
 
 ABSENT = 24  # objects that each photo is asked about
 
@@ -59,7 +59,7 @@ class OperatingPoints:
         sets = [FalseQuestions([chat for own in chats for chat in own], tiles) for chats, tiles in ways]
         return [(one, leads_under(one.asked(self.engine, None), None)) for one in sets if one.chats]
 
-    def __call__(self, shift: Shift) -> dict[Name, Shift]:
+    def __call__(self, shift: Shift) -> dict[Threshold, Shift]:
         """Empty unless some held-out questions are true and some false. The cautious one is never the bolder."""
         engine, labels = self.engine, self.validation.labels
         if labels.all() or not labels.any():
@@ -75,5 +75,5 @@ class OperatingPoints:
             cuts = [cautious_cut(plain, leads_under(asked, moved)) for plain, asked in false]
             return max([over_balanced(moved), *cuts])
 
-        balanced, cautious = map(Threshold(questions).solve, (over_balanced, over_cautious))
+        balanced, cautious = map(ThresholdSearch(questions).solve, (over_balanced, over_cautious))
         return {"cautious": cautious, "balanced": balanced} if cautious and balanced else {}

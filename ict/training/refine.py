@@ -63,7 +63,7 @@ class Refinement:
         self.validation = Validation(calibration)  # on the labels as ICT had them, so that the figures compare
         widened = calibration.with_scenes(with_more_names(calibration.scenes, settings))
         data = training_data(widened, checkpoint)
-        shifts = settings.edits == "both" if settings.edits else takes_shifts_freely(engine.decoder.config.model_type)
+        shifts = settings.learn == "both" if settings.learn else takes_shifts_freely(engine.decoder.config.model_type)
         config = TrainingConfig(settings.epochs, shifts)
         config = replace(config, rate=config.rate / 2) if start else config
         spread = torch.tensor(ict.arrays["image.spread"]).flatten(1)

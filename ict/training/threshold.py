@@ -21,7 +21,7 @@ def leads_under(questions: LastLayer, shift: Shift | None) -> Array:
     return questions.leads(shift).cpu().numpy()
 
 
-class Threshold:
+class ThresholdSearch:
     """Changes a shift's last layer along the gradient of yes's lead, which moves yes against no and little else.
 
     A steering of gains alone is moved by its gains, so that it still folds into every model.

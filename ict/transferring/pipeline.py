@@ -107,8 +107,6 @@ class Transfer:
             earlier = Steering.load(out)
             if earlier.card.origin.get("key") == self.key:
                 return earlier
-            if "inputs" in earlier.card.origin:  # 0.2.0's key left some inputs out, so its result is made again
-                return None
         if not self.settings.replace:
             raise IctError(f"{out} was made with other settings. Choose another --out, or pass --replace.")
         return None
