@@ -139,6 +139,7 @@ def test_the_verdict_tells_a_yes_bias_from_a_real_improvement():
     margins = {"greedy": greedy, "yes-bias": greedy + cross_fitted_bias(labels, greedy, photos).mean(), "same": greedy}
     margins |= {
         "planted bias": greedy + 1.25,
+        "timid": greedy - 1,
         "real": greedy + labels + 0.75,
         "noisy": greedy + 1.25 + rng.standard_normal(1200),
     }
@@ -150,6 +151,7 @@ def test_the_verdict_tells_a_yes_bias_from_a_real_improvement():
     assert rows["planted bias"].against["greedy"]["accuracy"][1] > 0.05
     assert "does not clearly tell true from false better" in rows["planted bias"].verdict
     assert "does harm" in rows["planted bias"].verdict and "does harm" not in rows["same"].verdict
+    assert "more false noes" in rows["timid"].verdict and "false noes" not in rows["planted bias"].verdict
     assert "is better than a yes-bias" in rows["real"].verdict
     assert "is worse than a yes-bias" in rows["noisy"].verdict
     assert "is no different from greedy" in rows["same"].verdict

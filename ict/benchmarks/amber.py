@@ -89,6 +89,7 @@ class Amber(YesNoBenchmark):
                 weights = weights[labelled]
                 rates = answers.rates(weights)
                 found |= {name: rates[name] for name in ("false_yes", "yes_ratio", "auroc")}
+                found["false_no"] = 1 - (rates["recall"] or 0)  # AMBER's own recall is that of "no"
                 found |= no_as_positive(answers.labels, answers.said, weights)
             for name, members in dimensions.items():
                 found[f"{name}_accuracy"] = _mean(answers.right[members], weights[members])

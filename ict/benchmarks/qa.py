@@ -18,7 +18,7 @@ from ict.benchmarks.base import (
     with_photos,
 )
 from ict.benchmarks.settings import CompareQuestionsSettings, EvalQuestionsSettings
-from ict.benchmarks.yes_no import YesNoSettings
+from ict.benchmarks.yes_no import YesNoSettings, harms
 from ict.data.answer_keys import AnswerKey
 from ict.data.chats import Chat, Message
 from ict.data.prompts import PHOTO_MARK, Turn, without_marks
@@ -145,6 +145,4 @@ class Qa(Benchmark):
         verdict, gaps = super().verdict(row, baseline, photos), row.against[baseline.method]
         if gaps["accuracy"].sign > 0 and YES_BIAS in row.against and row.against[YES_BIAS]["accuracy"].sign <= 0:
             verdict += ", but is not clearly above a yes-bias"
-        if "false_yes" in gaps and gaps["false_yes"].sign > 0:
-            verdict += f". It gives {100 * gaps['false_yes'].value:.1f} points more false yeses"
-        return verdict
+        return harms(gaps) + verdict

@@ -1,6 +1,6 @@
 """What the benchmarks of yes/no questions share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from ict.scoring.yes_no import NEITHER, Answers, Array
 from ict.settings import Settings, option
 
 UNKNOWN = Interval(0, -1, 1)
+
+
+def harms(gaps: Mapping[str, Interval]) -> str:
+    """The start of a verdict, if either kind of error has clearly risen."""
+    recall = gaps.get("recall", UNKNOWN)
+    false_no = gaps.get("false_no", Interval(-recall.value, -recall.high, -recall.low))
+    errors = {"false yeses": gaps.get("false_yes", UNKNOWN), "false noes": false_no}
+    risen = [f"{100 * gap.value:.1f} points more {name}" for name, gap in errors.items() if gap.sign > 0]
+    return f"does harm, with {' and '.join(risen)}. It " if risen else ""
 
 
 class YesNoSettings(Settings):
@@ -45,9 +54,7 @@ class YesNoBenchmark(Benchmark):
         return fixed_and_broken(*right)
 
     def verdict(self, row: Comparison, baseline: Comparison, photos: int) -> str:
-        false_yes = row.against[baseline.method].get("false_yes", UNKNOWN)
-        harm = f"does harm, with {100 * false_yes.value:.1f} points more false yeses. It " if false_yes.sign > 0 else ""
-        return harm + self._effect(row, baseline, photos)
+        return harms(row.against[baseline.method]) + self._effect(row, baseline, photos)
 
     @staticmethod
     def _effect(row: Comparison, baseline: Comparison, photos: int) -> str:

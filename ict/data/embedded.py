@@ -15,6 +15,7 @@ from ict.runs.cache import DiskCache
 
 # How JPEG, PNG, GIF, WebP, BMP and TIFF files begin in base64.
 _BASE64 = re.compile(r"(?:data:image/\w+;base64,)?((?:/9j/|iVBOR|R0lGO|UklGR|Qk|SUkq|TU0A)[\w+/=\s]{60,})")
+_SHORTEST = 62  # characters of a text that `_BASE64` matches
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def unpack_photos(rows: Iterable[TableRow], store: bool = True) -> list[TableRow
     cache = DiskCache("photos") if store else None
 
     def unpack(cell: Any) -> Any:
+        if isinstance(cell, int | float) or (isinstance(cell, str) and len(cell) < _SHORTEST):
+            return cell
         value = single(cell)
         if isinstance(value, list):
             return [unpack(one) for one in cell]
@@ -54,7 +57,7 @@ def unpack_photos(rows: Iterable[TableRow], store: bool = True) -> list[TableRow
     unpacked = [TableRow(row.where, {name: unpack(cell) for name, cell in row.cells.items()}) for row in rows]
     # VLMEvalKit stores a photo once. Its other rows give the index of the row that has it.
     by_index = {as_id(row.get("index")): row.get("image") for row in unpacked if row.text("index")}
-    for row in unpacked:
+    for row in unpacked if by_index else ():
         if isinstance(shared := by_index.get(as_id(row.get("image"))), EmbeddedPhoto):
             row.cells["image"] = shared
     return unpacked

@@ -154,8 +154,8 @@ class FieldChooser:
         return varied and self._mostly(name, lambda text: text.count(" ") > 1 and not is_prompt(text))
 
     def _present(self, names: Sequence[str]) -> list[str]:
-        taken = self.given.values()
-        return [n for n in names if n not in taken and any(row.get(n) not in (None, "") for row in self.rows)]
+        names = [name for name in names if name in self.names and name not in self.given.values()]
+        return [n for n in names if any(row.get(n) not in (None, "") for row in self.rows)]
 
     def _texts(self, name: str) -> list[str]:
         values = (single(row.get(name)) for row in self.rows)

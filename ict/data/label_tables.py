@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from ict.data.categories import as_words
@@ -37,7 +37,7 @@ class LabelTable:
     path: Path
     rows: list[TableRow]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.cells if name))
 
@@ -49,7 +49,7 @@ class LabelTable:
         return [text for row in self.rows if (text := row.text(column))]
 
     def filled(self, columns: Sequence[str]) -> list[str]:
-        return [column for column in columns if any(row.text(column) for row in self.rows)]
+        return [column for column in columns if column in self.columns and any(row.text(column) for row in self.rows)]
 
     def holds_verdicts(self, column: str) -> bool:
         return all(parse_label(text) is not None for text in self.texts(column))

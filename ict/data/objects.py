@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -112,7 +113,11 @@ class Lexicon:
         return next((guess for guess in guesses if guess in self._known), word)
 
     def lemmas(self, caption: str) -> list[str]:
-        return [self.singular(word) for word in split_words(caption)]
+        return [*map(self._singular_once, split_words(caption))]
+
+    @cached_property
+    def _singular_once(self) -> Callable[[str], str]:
+        return cache(self.singular)
 
     def mentions(self, caption: str) -> list[str]:
         """The objects that a caption names, in order. The longest phrase wins."""
@@ -154,6 +159,7 @@ def plural(name: str) -> str:
     return " ".join([*start, last])
 
 
+@lru_cache(2**17)
 def object_asked(question: str) -> str | None:
     """The object of a POPE-style question."""
     start = r"(?:<image>|user:|question:|\s)*"
