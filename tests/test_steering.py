@@ -58,14 +58,14 @@ def test_random_controls_of_a_refined_steering_cover_its_gains_too():
 
 
 KEYS_IN_RUN_FOLDERS = {
-    "sample": "dc55c1e1ce4ce97f9836",
-    "smolvlm-500m": "6ae88079d4a180314d06",
+    "v1/steering.safetensors": "dc55c1e1ce4ce97f9836",
+    "0.2.0/refined.safetensors": "6ae88079d4a180314d06",
 }
 
 
 @pytest.mark.parametrize("name", KEYS_IN_RUN_FOLDERS)
 def test_parts_keep_the_keys_that_earlier_run_folders_hold(name):
-    steering = ict.Steering.load(VERSION_1 if name == "sample" else name)
+    steering = ict.Steering.load(VERSION_1.parents[1] / name)
     parts = [steering.part(part, 1) for part in (None, "ict", "image", "object", "random-heads", "random-directions")]
     keys = [digest(part.checksum, part.card.alpha, part.card.beta, part.card.positions) for part in parts]
     assert digest(keys) == KEYS_IN_RUN_FOLDERS[name]
