@@ -22,7 +22,7 @@ import transformers
 import ict
 from ict.data.objects import COCO_NAMES
 
-SIZES = {"small": (16, 1_000), "large": (96, 100_000)}  # photos, and rows in a file of answers
+SIZES = {"small": (8, 1_000), "large": (48, 100_000)}  # photos, and rows in a file of answers
 FUNCTIONS = {"eval": "evaluate", "report": "write_report"}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -102,7 +102,7 @@ def jobs(given, out, model, deeper):
     fit = photos | labels | {"model": model, "tiles": False, "tiled_photos": 1}
     yield "questions", [], photos | labels | {"out": out / "questions"}
     yield "fit", [], fit | {"refine": False, "k": 1, "alpha": 1, "positions": "all", "out": steering}
-    yield "fit", [], fit | {"refine": True, "epochs": 1, "held_out": 0.34, "out": out / "refined"}
+    yield "fit", [], fit | {"refine": True, "epochs": 1, "out": out / "refined"}
     yield "inspect", [steering], {}
     yield "ask", [next((given / "photos").iterdir()), "What is this?"], steered
     yield "caption", [given / "photos"], steered | {"out": out / "captions.jsonl"}

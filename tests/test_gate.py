@@ -136,3 +136,10 @@ def test_training_uses_none_of_the_batterys_wordings(checker):
     for question in checker._questions[False]:
         words = re.findall(r"[a-z]+", " ".join(question.chat.questions).lower())
         assert not [words[i : i + 4] for i in range(len(words) - 3) if " ".join(words[i : i + 4]) in taught]
+
+
+@pytest.mark.parametrize("name", ["smolvlm-256m", "smolvlm-500m"])
+def test_a_pass_names_the_skills_that_it_could_not_ask_about(name):
+    check = ict.Steering.load(name).card.check
+    asked = {finding.skill for finding in check.findings}
+    assert all((skill in check.summary) != (skill in asked) for skill in ("objects", "counts", "colours"))

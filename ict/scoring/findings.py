@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from ict.scoring.intervals import Interval
 
+NEED_LABELS = ("objects", "counts", "colours", "captions")
+
 
 class Finding(BaseModel):
     skill: str
@@ -39,8 +41,10 @@ class Check(BaseModel):
         photos = f"{self.photos:,} photos" + (
             f", {self.tiled_photos:,} of them also with tiles" * bool(self.tiled_photos)
         )
+        unasked = [skill for skill in NEED_LABELS if all(one.skill != skill for one in self.findings)]
+        gaps = f" The labels gave no questions about {' or '.join(unasked)}." if unasked else ""
         return {
-            "passed": f"Passed: no clear harm on {photos}.",
+            "passed": f"Passed: no clear harm on {photos}.{gaps}",
             "harm": f"Harm on {photos}: {self.harms}.",
             "declined": f"Declined, so it does nothing. Even at its weakest it did harm to {self.harms}.",
             "unchecked": "Unchecked: there were too few photos to tell whether it does harm.",
