@@ -26,7 +26,7 @@ from ict.steering.hooks import as_shift
 from ict.training import refine
 from ict.training.gate import gate
 from ict.training.last_layer import LastLayer
-from ict.training.threshold import Threshold
+from ict.training.threshold import ThresholdSearch
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def yes_sayer(answering_model, many_photos):
     checkpoint = checkpoint_of(answering_model)
     tiny = ict.Steering.from_arrays(checkpoint.model, np.full(checkpoint.engine.geometry, 1e-6))
     chats = [chat_about(many_photos / "images/photo0.png", "Is there a dog?")]
-    shift = Threshold(LastLayer(checkpoint.engine, chats, as_shift(tiny))).raised(-200)
+    shift = ThresholdSearch(LastLayer(checkpoint.engine, chats, as_shift(tiny))).raised(-200)
     return ict.Steering.from_arrays(checkpoint.model, shift.add.view(checkpoint.engine.geometry))
 
 
