@@ -111,7 +111,7 @@ def test_check_needs_no_labels_and_exits_with_1_on_harm(yes_sayer, many_photos, 
 
 @given(st.integers(0, 2**16), st.integers(0, 12), st.integers(0, 12))
 def test_a_clear_fall_is_harm_and_a_rise_or_a_swap_is_not(seed, broken, fixed):
-    questions = [battery.Question("reading", None, str(n), AnswerKey("text", ("exit",))) for n in range(60)]
+    questions = [battery.SkillQuestion("reading", None, str(n), AnswerKey("text", ("exit",))) for n in range(60)]
     pairs = (
         [("It says EXIT.", "door")] * broken + [("door", "Exit")] * fixed + [("exit", "exit")] * (60 - broken - fixed)
     )
