@@ -57,7 +57,9 @@ def unpack_photos(rows: Iterable[TableRow], store: bool = True) -> list[TableRow
     unpacked = [TableRow(row.where, {name: unpack(cell) for name, cell in row.cells.items()}) for row in rows]
     # VLMEvalKit stores a photo once. Its other rows give the index of the row that has it.
     by_index = {as_id(row.get("index")): row.get("image") for row in unpacked if row.text("index")}
-    for row in unpacked if by_index else ():
+    if not by_index:
+        return unpacked
+    for row in unpacked:
         if isinstance(shared := by_index.get(as_id(row.get("image"))), EmbeddedPhoto):
             row.cells["image"] = shared
     return unpacked

@@ -43,7 +43,9 @@ def rivals[T](found: Mapping[str, T]) -> list[list[str]]:
     for name, place in found.items():
         groups[place].append(name)
     clashing = []
-    for names in (names for names in groups.values() if len(names) > 1):
+    for names in groups.values():
+        if len(names) == 1:
+            continue
         fullest = max(names, key=lambda name: (len(name_parts(name)), len(name)))
         if not all(may_be_one_photo(fullest, name) for name in names):
             clashing.append(names)

@@ -32,9 +32,8 @@ def evaluate(name: str, settings: EvalSettings) -> Evaluation:
     benchmark = benchmark_named(name)
     dataset = benchmark.load(settings)
     yes_no = [entry.question.label is not None for entry in dataset.entries]
-    table = MethodRows(
-        settings, name, all(yes_no), {photo.digest for entry in dataset.entries for photo in entry.photos}
-    )
+    photos = {photo.digest for entry in dataset.entries for photo in entry.photos}
+    table = MethodRows(settings, name, all(yes_no), photos)
     steerings = [one for one in (table.steering, *(row.source for row in table.rows.values())) if one]
     overlap = _overlap(dataset.entries, steerings, settings.allow_overlap)
     chats = [_chat(entry, settings, benchmark, steerings) for entry in dataset.entries]
